@@ -1,0 +1,1 @@
+"""Rewrite Flax Linen modules as NNX modules. The command line is the public interface."""

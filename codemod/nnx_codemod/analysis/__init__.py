@@ -1,0 +1,1 @@
+"""Works out how each Linen class splits into a constructor and methods."""

@@ -1,0 +1,1 @@
+"""Turns the results of the analysis into source text."""

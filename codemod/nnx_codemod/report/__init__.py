@@ -1,0 +1,1 @@
+"""What became of each class, and the ways to show it."""

@@ -1,0 +1,68 @@
+"""The records that a conversion produces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+
+class Outcome(StrEnum):
+    NATIVE = "native"
+    MIXED = "mixed"
+    WRAPPED = "wrapped"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True, order=True)
+class ClassId:
+    """A class, by its file and its dotted name within that file (`make_net.Net` inside a function)."""
+
+    path: Path
+    qualname: str
+
+    @property
+    def name(self) -> str:
+        return self.qualname.rpartition(".")[2]
+
+
+@dataclass(frozen=True, order=True)
+class Reason:
+    """Why something fell back, or what was assumed. `code` is a key of `report.codes.CODES`."""
+
+    path: Path
+    line: int
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class ClassReport:
+    id: ClassId
+    line: int
+    end_line: int
+    outcome: Outcome
+    reasons: tuple[Reason, ...] = ()
+    notes: tuple[Reason, ...] = ()
+    #: Keyword arguments that the constructor gained besides `rngs`, each with the input size it stands for.
+    new_arguments: tuple[tuple[str, str], ...] = ()
+    #: The project's Linen classes that this one builds.
+    children: frozenset[ClassId] = frozenset()
+    #: The Linen classes that can only be converted together with this one.
+    family: frozenset[ClassId] = frozenset()
+    uses_eval_shape: bool = False
+
+
+@dataclass(frozen=True, order=True)
+class FileError:
+    path: Path
+    message: str
+
+
+@dataclass
+class Conversion:
+    """New text for each file that changes, and an account of every Linen class. Nothing is written yet."""
+
+    texts: dict[Path, str] = field(default_factory=dict)
+    classes: list[ClassReport] = field(default_factory=list)
+    errors: list[FileError] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Facts about Flax layers and array operations."""
