@@ -1,0 +1,116 @@
+"""Changes to one file, kept as replacements of text spans so that all other bytes stay."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from nnx_codemod.emit.formatting import Formatter
+from nnx_codemod.project.file import File
+
+#: New text, or a function that makes it once the edits inside the span are known.
+Text = str | Callable[[], str]
+
+
+@dataclass(order=True)
+class _Edit:
+    start: int
+    #: Insertions come first, then the widest replacement, then those it contains.
+    rank: tuple[bool, int, int]
+    end: int = field(compare=False)
+    text: Text = field(compare=False)
+
+
+class Edits:
+    """Edits may nest: the outer one wins, and can ask `text_of` for the edited text of its parts."""
+
+    def __init__(self, file: File, formatter: Formatter):
+        self.file = file
+        self.formatter = formatter
+        self._edits: list[_Edit] = []
+        self._busy: set[int] = set()
+        self._touched: set[ast.stmt] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._edits)
+
+    def replace_span(self, start: int, end: int, text: Text, *, outermost: bool = False) -> None:
+        order = -len(self._edits) - 1 if outermost else len(self._edits)
+        bisect.insort(self._edits, _Edit(start, (end > start, -end, order), end, text))
+
+    def replace(self, node: ast.AST, text: Text) -> None:
+        """Replace a node. Its statement is wrapped again if the change makes that necessary."""
+        self.replace_span(*self.file.span(node), text, outermost=True)
+        self.touch(node)
+
+    def touch(self, node: ast.AST) -> None:
+        self._touched.add(self.file.statement_of(node))
+
+    def insert_before(self, statement: ast.stmt, code: Text, *, above_comments: bool = False) -> None:
+        """Add whole lines, given without indentation, before a statement."""
+        line = self.file.first_line(statement)
+        if above_comments:
+            above = self.file.lines_above(statement)
+            line -= len(above) - next((i for i, text in enumerate(above) if text), len(above))
+        offset, indent = self.file.line_starts[line - 1], self.file.indent(statement)
+        self.replace_span(offset, offset, lambda: self.formatter.indented(_force(code), indent) + "\n")
+
+    def insert_after(self, statement: ast.stmt, code: Text) -> None:
+        offset, indent = self.file.line_starts[statement.end_lineno or 0], self.file.indent(statement)
+        self.replace_span(offset, offset, lambda: self.formatter.indented(_force(code), indent) + "\n")
+
+    def remove(self, statement: ast.stmt, *, with_comments: bool = False) -> None:
+        """Delete a statement's lines. The caller sees to it that the block is not left empty."""
+        if not self.owns_its_lines(statement):
+            self.replace_span(*self.file.span(statement), "pass")
+            return
+        line = self.file.first_line(statement) - (
+            len(self.file.lines_above(statement)) if with_comments else 0
+        )
+        self.replace_span(
+            self.file.line_starts[line - 1], self.file.line_starts[statement.end_lineno or 0], ""
+        )
+
+    def owns_its_lines(self, statement: ast.stmt) -> bool:
+        start, end = self.file.span(statement)
+        before = self.file.text[self.file.line_starts[statement.lineno - 1] : start]
+        after = self.file.text[end : self.file.line_starts[statement.end_lineno or 0]]
+        return not before.strip() and bool(re.match(r"\s*(#|$)", after))
+
+    def text_of(self, node: ast.AST) -> str:
+        return self.text_between(*self.file.span(node), edges=False)
+
+    def text_between(self, start: int, end: int, *, edges: bool = True) -> str:
+        pieces, position = [], start
+        first = bisect.bisect_left(self._edits, start, key=lambda edit: edit.start)
+        last = bisect.bisect_right(self._edits, end, key=lambda edit: edit.start)
+        for edit in self._edits[first:last]:
+            on_edge = edit.start == edit.end and edit.start in (start, end)
+            if edit.start < position or edit.end > end or id(edit) in self._busy or (on_edge and not edges):
+                continue
+            self._busy.add(id(edit))
+            pieces += [self.file.text[position : edit.start], _force(edit.text)]
+            self._busy.remove(id(edit))
+            position = edit.end
+        return "".join([*pieces, self.file.text[position:end]])
+
+    def result(self) -> str:
+        for statement in sorted(self._touched, key=self.file.span):
+            if not hasattr(statement, "body") and self.owns_its_lines(statement):
+                self.replace_span(*self.file.span(statement), self._rewrapped(statement), outermost=True)
+        self._touched.clear()
+        return self.text_between(0, len(self.file.text))
+
+    def _rewrapped(self, statement: ast.stmt) -> Callable[[], str]:
+        def text() -> str:
+            old, new = self.file.source(statement), self.text_of(statement)
+            return self.formatter.rewrap(old, new, self.file.indent(statement))
+
+        return text
+
+
+def _force(text: Text) -> str:
+    return text if isinstance(text, str) else text()
