@@ -1,0 +1,166 @@
+"""Arithmetic on symbolic sizes, kept in a normal form so that equal sizes compare equal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fractions import Fraction
+
+from nnx_codemod.analysis.symbols import (
+    ONE,
+    Broadcast,
+    Const,
+    Monomial,
+    Op,
+    Poly,
+    Query,
+    Sym,
+    expanded,
+    integer,
+    is_unknown,
+    leaves,
+    rewrite,
+    unalias,
+)
+
+_Terms = list[tuple[Monomial, Fraction]]
+
+
+def _terms(sym: Sym) -> _Terms:
+    sym = unalias(sym)
+    if isinstance(sym, Poly):
+        return list(sym.terms)
+    if isinstance(sym, Const) and type(sym.value) is int:
+        return [((), Fraction(sym.value))]
+    if isinstance(sym, Op) and sym.name in ("+", "-", "*") and not _holds_floats(sym):
+        left, right = map(_terms, sym.args)
+        if sym.name == "*":
+            return _product(left, right)
+        return left + [(monomial, factor if sym.name == "+" else -factor) for monomial, factor in right]
+    if isinstance(sym, Op) and (value := integer(sym)) is not None:
+        return [((), Fraction(value))]
+    if isinstance(sym, Op) and sym.name == "//" and (divisor := integer(sym.args[1])):
+        terms = _terms(sym.args[0])
+        if all(factor % divisor == 0 and all(p > 0 for _, p in monomial) for monomial, factor in terms):
+            return [(monomial, factor / divisor) for monomial, factor in terms]
+    return [(((sym, 1),), Fraction(1))]
+
+
+def _holds_floats(op: Op) -> bool:
+    return any(isinstance(arg, Const) and type(arg.value) is not int for arg in op.args)
+
+
+def _product(left: _Terms, right: _Terms) -> _Terms:
+    terms = []
+    for first, a in left:
+        for second, b in right:
+            powers = dict(first)
+            for atom, power in second:
+                powers[atom] = powers.get(atom, 0) + power
+            terms.append((tuple((atom, power) for atom, power in powers.items() if power), a * b))
+    return terms
+
+
+def _normal(terms: _Terms) -> Sym:
+    merged: dict[frozenset[tuple[Sym, int]], tuple[Monomial, Fraction]] = {}
+    for monomial, factor in terms:
+        first, total = merged.get(frozenset(monomial), (monomial, Fraction(0)))
+        merged[frozenset(monomial)] = (first, total + factor)
+    kept = [(monomial, factor) for monomial, factor in merged.values() if factor]
+    if not kept:
+        return Const(0)
+    if len(kept) == 1:
+        monomial, factor = kept[0]
+        if not monomial and factor.denominator == 1:
+            return Const(int(factor))
+        if len(monomial) == 1 and monomial[0][1] == 1 and factor == 1:
+            return monomial[0][0]
+    return Poly(tuple(kept))
+
+
+def add(*sizes: Sym) -> Sym:
+    return _normal([term for size in sizes for term in _terms(size)])
+
+
+def subtract(left: Sym, right: Sym) -> Sym:
+    return add(left, multiply(Const(-1), right))
+
+
+def multiply(*sizes: Sym) -> Sym:
+    terms = _terms(ONE)
+    for size in sizes:
+        terms = _product(terms, _terms(size))
+    return _normal(terms)
+
+
+def divide_exactly(total: Sym, divisors: Iterable[Sym]) -> Sym:
+    """`total` over the product of `divisors`, where JAX would raise if there were a remainder."""
+    for divisor in divisors:
+        terms = _terms(_normal(_terms(divisor)))
+        if _normal(terms) == _normal(_terms(total)):
+            total = ONE
+            continue
+        if len(terms) != 1 or not terms[0][1]:
+            terms = [(((_normal(terms), 1),), Fraction(1))]
+        monomial, factor = terms[0]
+        total = _normal(_product(_terms(total), [(tuple((a, -p) for a, p in monomial), 1 / factor)]))
+    return total
+
+
+def floor_divide(total: Sym, divisor: Sym) -> Sym:
+    return total if divisor == ONE else _normal(_terms(Op("//", (total, divisor))))
+
+
+def rebuilt_poly(poly: Poly, parts: tuple[Sym, ...]) -> Sym:
+    atoms = iter(parts)
+    terms: _Terms = []
+    for monomial, factor in poly.terms:
+        powers = [(next(atoms), power) for _, power in monomial]
+        term = multiply(*(atom for atom, power in powers for _ in range(power)))
+        term = divide_exactly(term, (atom for atom, power in powers for _ in range(-power)))
+        terms += [(m, f * factor) for m, f in _terms(term)]
+    return _normal(terms)
+
+
+def canonical(size: Sym) -> Sym:
+    """A form for comparing, not for writing: variables are expanded."""
+
+    def plain(part: Sym) -> Sym | None:
+        return rewrite(part.preferred, plain) if isinstance(part, Broadcast) else None
+
+    return _normal(_terms(rewrite(expanded(size), plain)))
+
+
+def simplest(size: Sym) -> Sym:
+    """`size`, or its expansion if things cancel there."""
+    if not isinstance(size, Poly):
+        return size
+    other = canonical(size)
+    return other if sum(1 for _ in leaves(other)) < len(size.parts) + 1 or is_unknown(size) else size
+
+
+def same(left: Sym, right: Sym) -> bool:
+    return left == right or canonical(left) == canonical(right)
+
+
+def alternatives(size: Sym) -> list[Sym]:
+    size = unalias(size)
+    return (
+        [*alternatives(size.preferred), *alternatives(size.other)] if isinstance(size, Broadcast) else [size]
+    )
+
+
+def broadcast(left: Sym, right: Sym, *, is_sum: bool = True) -> Sym:
+    """The size of an axis of an elementwise result. Two sizes in a sum are taken to be equal."""
+    if integer(left) == 1 or integer(right) == 1:
+        return right if integer(left) == 1 else left
+    for first, second in ((left, right), (right, left)):
+        if any(same(a, b) for a in alternatives(first) for b in alternatives(second)):
+            return first if len(alternatives(first)) >= len(alternatives(second)) else second
+    if is_unknown(left) or is_unknown(right):
+        return right if is_unknown(left) and not is_unknown(right) else left
+    if integer(left) is not None or integer(right) is not None:
+        return Broadcast(left, right) if integer(left) is not None else Broadcast(right, left)
+    if not is_sum:  # a gate or a mask may well be one wide
+        return Op("max", (left, right))
+    from_input = [any(isinstance(part, Query) for part in leaves(size)) for size in (left, right)]
+    return Broadcast(right, left) if from_input == [True, False] else Broadcast(left, right)

@@ -1,0 +1,425 @@
+"""Symbolic expressions: Python that `__init__` could evaluate, or a note of why it could not."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from nnx_codemod.project.file import File
+
+
+class Value:
+    """What the analysis knows of a Python value. Those that are not `Sym` are in `analysis.values`."""
+
+
+class Sym(Value):
+    @property
+    def parts(self) -> tuple[Sym, ...]:
+        return ()
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        return self
+
+
+@dataclass(frozen=True)
+class Const(Sym):
+    value: Any
+    #: The author's spelling, such as `1e-5`.
+    text: str = field(default="", compare=False)
+
+
+NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
+ONE = Const(1)
+
+
+@dataclass(eq=False)
+class Unknown(Sym):
+    """Not available in `__init__`. It equals itself, so an unknown batch size still cancels."""
+
+    why: str = "its size cannot be worked out"
+
+
+@dataclass(eq=False)
+class Var(Sym):
+    """One assignment to a variable of `__init__`."""
+
+    name: str
+    #: What it equals, where that is one expression.
+    definition: Sym | None = None
+    #: Set when the variable proves unnecessary, as for a size that a loop leaves unchanged.
+    alias: Sym | None = None
+    #: Whether the name is ours, so that it may be changed or the variable inlined.
+    generated: bool = False
+
+    def __repr__(self) -> str:
+        return f"Var({self.name})"
+
+
+@dataclass(frozen=True)
+class Field(Sym):
+    name: str
+
+
+@dataclass(frozen=True)
+class Global(Sym):
+    """A name from outside the class: of the file, of an enclosing function, or built in."""
+
+    name: str
+    file: File
+
+
+@dataclass(frozen=True)
+class Library(Sym):
+    """A dotted name such as `flax.nnx.relu`, imported on demand."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Input(Value):
+    """An argument of a method, or a part of one: `path` holds `["key"]`, `[0]` and `.name` steps."""
+
+    method: str
+    name: str
+    path: tuple[tuple[str, Any], ...] = ()
+
+    def step(self, kind: str, key: Any) -> Input:
+        return Input(self.method, self.name, (*self.path, (kind, key)))
+
+    def __str__(self) -> str:
+        return self.name + "".join(f".{key}" if kind == "." else f"[{key!r}]" for kind, key in self.path)
+
+
+@dataclass(frozen=True)
+class Query(Sym):
+    """A fact about an input, which `__init__` can only get as a new argument."""
+
+    source: Input
+    #: `shape`, `given` (is not None), `value`, `len` or `dtype`.
+    kind: str
+
+
+class Compound(Sym):
+    """A dataclass whose `Sym` fields are its parts."""
+
+    @property
+    def parts(self) -> tuple[Sym, ...]:
+        return tuple(value for value in vars(self).values() if isinstance(value, Sym))
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        names = [name for name, value in vars(self).items() if isinstance(value, Sym)]
+        return dataclasses.replace(self, **dict(zip(names, parts)))  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Axis(Compound):
+    """`base[index]`, where `base` is a shape."""
+
+    base: Sym
+    index: int
+
+
+@dataclass(frozen=True)
+class Span(Compound):
+    """The shape `base` without its first `front` and last `back` axes. In a shape it stands for all those axes."""
+
+    base: Sym
+    front: int = 0
+    back: int = 0
+
+
+@dataclass(frozen=True)
+class Resized(Compound):
+    """A size or shape that equals `base` unless `when` holds, and is otherwise unknown. The rank is the same."""
+
+    base: Sym
+    when: Sym
+
+
+@dataclass(frozen=True)
+class Broadcast(Compound):
+    """Two sizes that met in an elementwise operation, and are taken to be equal."""
+
+    preferred: Sym
+    other: Sym
+
+
+@dataclass(frozen=True)
+class Cond(Compound):
+    test: Sym
+    then: Sym
+    otherwise: Sym
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        return cond(*parts)
+
+
+@dataclass(frozen=True)
+class Op(Sym):
+    """A Python operator, or one of: `[]`, `tuple`, `list`, `len`, `prod`, `sum`, `max`, `min`, `maybe`.
+
+    `maybe` marks a test that holds whenever the real one does, and perhaps more often.
+    """
+
+    name: str
+    args: tuple[Sym, ...]
+
+    @property
+    def parts(self) -> tuple[Sym, ...]:
+        return self.args
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        return Op(self.name, parts)
+
+
+#: Precedences that `Text` can have; operators have theirs in `emit.code`.
+ATOM, LOOSE = 100, 0
+
+
+@dataclass(frozen=True)
+class Text(Sym):
+    """Source text with symbolic holes."""
+
+    pieces: tuple[str | Sym, ...]
+    precedence: int = ATOM
+
+    @property
+    def parts(self) -> tuple[Sym, ...]:
+        return tuple(piece for piece in self.pieces if isinstance(piece, Sym))
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        new = iter(parts)
+        return Text(tuple(next(new) if isinstance(p, Sym) else p for p in self.pieces), self.precedence)
+
+
+Monomial = tuple[tuple[Sym, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Poly(Sym):
+    """A sum of products of sizes. Negative powers are divisions that are known to be exact."""
+
+    terms: tuple[tuple[Monomial, Fraction], ...]
+
+    def _key(self) -> frozenset[tuple[frozenset[tuple[Sym, int]], Fraction]]:
+        return frozenset((frozenset(monomial), factor) for monomial, factor in self.terms)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poly) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    @property
+    def parts(self) -> tuple[Sym, ...]:
+        return tuple(atom for monomial, _ in self.terms for atom, _ in monomial)
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        from nnx_codemod.analysis.arithmetic import rebuilt_poly
+
+        return rebuilt_poly(self, parts)
+
+
+def text(*pieces: str | Sym) -> Text:
+    return Text(pieces)
+
+
+def call(function: Sym | str, *args: Sym | str, **keywords: Sym) -> Text:
+    pieces: list[str | Sym] = []
+    for name, value in [*(("", arg) for arg in args), *((f"{key}=", v) for key, v in keywords.items())]:
+        pieces += [", " + name if pieces else name, value]
+    return Text((function, "(", *pieces, ")"))
+
+
+def walk(sym: Sym) -> Iterator[Sym]:
+    """`sym` and all that it is written with. Aliases are followed; definitions are not."""
+    pending = [sym]
+    while pending:
+        sym = unalias(pending.pop())
+        yield sym
+        pending += sym.parts
+
+
+def unalias(sym: Sym) -> Sym:
+    while isinstance(sym, Var) and sym.alias is not None:
+        sym = sym.alias
+    return sym
+
+
+def rewrite(sym: Sym, rule: Callable[[Sym], Sym | None]) -> Sym:
+    """Replace the outermost parts for which `rule` has an answer."""
+    sym = unalias(sym)
+    if (new := rule(sym)) is not None:
+        return new
+    parts = sym.parts
+    changed = tuple(rewrite(part, rule) for part in parts)
+    return sym if all(a is b for a, b in zip(parts, changed)) else sym.rebuilt(changed)
+
+
+def resolved(sym: Sym) -> Sym:
+    return rewrite(sym, lambda _: None)
+
+
+_EXPANSION_LIMIT = 60
+
+
+def expanded(sym: Sym) -> Sym:
+    """`sym` with variables replaced by their definitions, as far as a modest size allows."""
+    budget = _EXPANSION_LIMIT
+
+    def rule(part: Sym) -> Sym | None:
+        nonlocal budget
+        if isinstance(part, Var) and part.definition is not None and budget > 0:
+            budget -= 1
+            return rewrite(part.definition, rule)
+        return None
+
+    return rewrite(sym, rule)
+
+
+def definition_of(sym: Sym) -> Sym:
+    sym = unalias(sym)
+    while isinstance(sym, Var) and sym.definition is not None:
+        sym = unalias(sym.definition)
+    return sym
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "neg": operator.neg,
+    "not": operator.not_,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "in": lambda item, items: item in items,
+    "not in": lambda item, items: item not in items,
+    "is": operator.is_,
+    "is not": operator.is_not,
+    "[]": operator.getitem,
+    "tuple": lambda *items: items,
+    "len": len,
+    "max": max,
+    "min": min,
+    "maybe": lambda test: test,
+}
+
+
+def constant(value: Value | None, depth: int = 12) -> Const | None:
+    """The constant that a value is known to be."""
+    if not isinstance(value, Sym):
+        return None
+    sym = definition_of(value)
+    if isinstance(sym, Const):
+        return sym
+    if not isinstance(sym, Op) or not depth:
+        return None
+    args = [constant(arg, depth - 1) for arg in sym.args]
+    if sym.name in ("and", "or"):
+        for arg in args:
+            if arg is None or bool(arg.value) == (sym.name == "or"):
+                return arg
+        return args[-1]
+    if sym.name in ("is", "is not") and args[1] == NONE and _is_never_none(definition_of(sym.args[0])):
+        return Const(sym.name == "is not")
+    values = [arg.value for arg in args if arg is not None]
+    if sym.name not in _FOLDS or len(values) < len(args):
+        return None
+    if sym.name == "*" and not all(isinstance(v, int | float) for v in values):
+        return None
+    try:
+        return Const(_FOLDS[sym.name](*values))
+    except (TypeError, ValueError, LookupError, ArithmeticError):
+        return None
+
+
+def _is_never_none(sym: Sym) -> bool:
+    return isinstance(sym, Poly | Library) or (
+        isinstance(sym, Op) and sym.name in ("+", "*", "//", "tuple", "list")
+    )
+
+
+def integer(value: Value | None) -> int | None:
+    known = constant(value)
+    return known.value if known and type(known.value) is int else None
+
+
+def cond(test: Sym, then: Sym, otherwise: Sym) -> Sym:
+    if known := constant(test):
+        return then if known.value else otherwise
+    if isinstance(then, Cond) and then.test == test:
+        then = then.then
+    if isinstance(otherwise, Cond) and otherwise.test == test:
+        otherwise = otherwise.otherwise
+    return then if then == otherwise else Cond(test, then, otherwise)
+
+
+_OPPOSITES = {"is": "is not", "==": "!=", "in": "not in"}
+_OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
+
+
+def negated(test: Sym) -> Sym:
+    if isinstance(test, Const):
+        return Const(not test.value)
+    if isinstance(test, Op) and test.name == "not":
+        return test.args[0]
+    if isinstance(test, Op) and test.name in _OPPOSITES:
+        return Op(_OPPOSITES[test.name], test.args)
+    return Op("not", (test,))
+
+
+def any_of(*tests: Sym) -> Sym:
+    return _junction("or", tests)
+
+
+def all_of(*tests: Sym) -> Sym:
+    return _junction("and", tests)
+
+
+def _junction(name: str, tests: tuple[Sym, ...]) -> Sym:
+    decisive = name == "or"
+    kept: dict[Sym, None] = {}
+    for test in tests:
+        known = constant(test)
+        if known and bool(known.value) == decisive:
+            return Const(decisive)
+        if not known:
+            kept.update(dict.fromkeys(test.args if isinstance(test, Op) and test.name == name else [test]))
+    return Op(name, tuple(kept)) if len(kept) > 1 else next(iter(kept), Const(not decisive))
+
+
+def leaves(sym: Sym) -> Iterator[Sym]:
+    """Like `walk`, but also through the definitions of variables."""
+    seen: set[int] = set()
+    pending = [sym]
+    while pending:
+        sym = unalias(pending.pop())
+        if id(sym) not in seen:
+            seen.add(id(sym))
+            yield sym
+            if isinstance(sym, Var) and sym.definition is not None:
+                pending.append(sym.definition)
+            pending += (sym.preferred,) if isinstance(sym, Broadcast) else sym.parts
+
+
+def is_unknown(sym: Sym) -> bool:
+    return any(isinstance(part, Unknown | Resized) for part in leaves(sym))
+
+
+def is_call_time(sym: Sym) -> bool:
+    """Whether `sym` depends on something that changes from call to call, such as a flag."""
+    return any(
+        isinstance(part, Unknown | Resized) or (isinstance(part, Query) and part.kind == "value")
+        for part in leaves(sym)
+    )
