@@ -13,6 +13,10 @@ class SourceError(Exception):
     """A file cannot be read or parsed. The message gives the cause."""
 
 
+class ProjectError(Exception):
+    """The run cannot go on. The message names the file and the cause."""
+
+
 @dataclass(frozen=True)
 class Style:
     """What the project's formatter is set to. `None` means: follow the file."""

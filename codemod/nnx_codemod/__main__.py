@@ -1,0 +1,4 @@
+from nnx_codemod.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="nnx-codemod")

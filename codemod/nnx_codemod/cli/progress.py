@@ -1,0 +1,21 @@
+"""A progress bar on standard error, for terminals only."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+import click
+
+_STEPS = 1000
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function to call with the work done and its total, which may change along the way."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    with click.progressbar(length=_STEPS, label=label, file=sys.stderr, show_eta=False) as bar:
+        yield lambda done, total: bar.update(_STEPS * done // max(total, 1) - bar.pos)

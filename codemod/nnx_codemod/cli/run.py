@@ -1,0 +1,113 @@
+"""One run of `nnx-codemod PATH...`: choose the classes, convert, deliver, report."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from nnx_codemod.cli.delivery import deliver, diff_of, exit_status, open_project, print_diff, print_errors
+from nnx_codemod.cli.options import Delivery
+from nnx_codemod.project.disk import DiskSources, StdinSources
+from nnx_codemod.project.prefilter import may_define_linen
+from nnx_codemod.report.model import Conversion
+from nnx_codemod.report.run import Places, RunReport, Verification
+
+_RENDERERS = {"text": "text", "json": "data", "markdown": "markdown", "github": "github", "sarif": "sarif"}
+
+
+@dataclass(frozen=True)
+class Request:
+    paths: tuple[Path, ...]
+    delivery: Delivery
+    only: tuple[str, ...]
+    next_step: bool
+    step_size: int | None
+    verify: bool
+    mesh: str | None
+    strict: bool
+    output_format: str
+    root: Path | None
+    stdin_filename: Path | None
+    jobs: int | None
+
+    @property
+    def reads_stdin(self) -> bool:
+        return Path("-") in self.paths
+
+    def __post_init__(self) -> None:
+        conflicts = {
+            "--only and --next each choose the classes; give one of them.": self.only and self.next_step,
+            "--step-size needs --next.": self.step_size and not self.next_step,
+            "--mesh and --strict need --verify.": (self.mesh or self.strict) and not self.verify,
+            "--stdin-filename needs - as PATH.": self.stdin_filename and not self.reads_stdin,
+            "- cannot be used with other paths, --out or --verify.": self.reads_stdin
+            and (len(self.paths) > 1 or self.delivery.out or self.verify),
+            f"--format {self.output_format} has no place for --diff; use --check.": self.delivery.diff
+            and self.output_format in ("github", "sarif"),
+        }
+        for message, applies in conflicts.items():
+            if applies:
+                raise click.UsageError(message)
+
+
+def run(request: Request) -> int:
+    """Returns the exit status."""
+    delivery = request.delivery
+    sources: DiskSources
+    if request.reads_stdin:
+        sources = StdinSources(click.get_binary_stream("stdin").read(), request.stdin_filename, request.root)
+    else:
+        sources = open_project(request.paths, delivery, request.root)
+
+    conversion, verification = (
+        (Conversion(), None) if _has_no_linen(sources, request) else _convert(sources, request)
+    )
+
+    prints_code = request.reads_stdin and delivery.writes
+    if isinstance(sources, StdinSources):
+        changes = sources.changes(conversion.texts)
+        if prints_code:
+            click.echo(changes[0].after if changes else sources.content(sources.path), nl=False)
+    else:
+        changes = deliver(sources, conversion.texts, delivery)
+    diff = diff_of(sources, changes) if delivery.diff else None
+    prints_diff = diff is not None and request.output_format == "text"
+    if prints_diff and diff:
+        print_diff(diff)
+
+    print_errors(sources, conversion.errors)
+    report = RunReport(
+        sources, Places(sources), conversion, changes, delivery.writes, delivery.out, diff, verification
+    )
+    renderer = importlib.import_module(f"nnx_codemod.report.{_RENDERERS[request.output_format]}")
+    click.echo(renderer.render(report), err=prints_code or prints_diff)
+    return exit_status(delivery, changes, conversion.errors) or int(
+        bool(verification and verification.failed)
+    )
+
+
+def _has_no_linen(sources: DiskSources, request: Request) -> bool:
+    """True only where a look at the named files settles it, without indexing the project."""
+    named = sources.layout.named
+    if request.only or request.verify or any(path.is_dir() for path in named):
+        return False
+    return not any(may_define_linen(sources, path) for path in named) and not sources.unreadable
+
+
+def _convert(sources: DiskSources, request: Request) -> tuple[Conversion, Verification | None]:
+    from nnx_codemod.cli import selection
+    from nnx_codemod.cli.compile import compile_project, project_options
+    from nnx_codemod.cli.progress import progress_bar
+
+    with progress_bar("Converting") as progress:
+        options = project_options(sources, request.jobs, progress)
+        if request.only:
+            options = dataclasses.replace(options, only=selection.named(sources, options, request.only))
+        elif request.next_step:
+            options = selection.next_step(sources, options, request.step_size)
+        conversion, options = compile_project(sources, options)
+    return conversion, None

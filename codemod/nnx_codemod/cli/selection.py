@@ -1,0 +1,1 @@
+"""Which classes `--only` and `--next` stand for."""
