@@ -23,7 +23,9 @@ def project_options(sources: DiskSources, jobs: int | None, progress: Callable[[
         targets=sources.targets, is_skipped=sources.is_skipped, jobs=jobs or _cpu_count(), progress=progress
     )
     if (sources.root / STATE_FOLDER).is_dir():
-        pass
+        from nnx_codemod.verify import observed
+
+        options = dataclasses.replace(options, observed=observed.load(sources.root))
     return options
 
 

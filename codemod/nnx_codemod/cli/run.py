@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def run(request: Request) -> int:
     delivery = request.delivery
     sources: DiskSources
     if request.reads_stdin:
-        sources = StdinSources(click.get_binary_stream("stdin").read(), request.stdin_filename, request.root)
+        sources = StdinSources(sys.stdin.buffer.read(), request.stdin_filename, request.root)
     else:
         sources = open_project(request.paths, delivery, request.root)
 
@@ -106,8 +106,10 @@ def _convert(sources: DiskSources, request: Request) -> tuple[Conversion, Verifi
     with progress_bar("Converting") as progress:
         options = project_options(sources, request.jobs, progress)
         if request.only:
-            options = dataclasses.replace(options, only=selection.named(sources, options, request.only))
+            conversion, options = selection.compile_named(sources, options, request.only)
         elif request.next_step:
-            options = selection.next_step(sources, options, request.step_size)
-        conversion, options = compile_project(sources, options)
+            step_size = request.step_size or sources.config.step_size
+            conversion, options = selection.compile_next(sources, options, step_size)
+        else:
+            conversion, options = compile_project(sources, options)
     return conversion, None

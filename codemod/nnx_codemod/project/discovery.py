@@ -128,7 +128,7 @@ def _read_ignores(folder: Path) -> _Ignores:
         return ()
     from pathspec import GitIgnoreSpec
 
-    patterns = []
+    patterns: list = []
     for line in lines:
         try:
             patterns += GitIgnoreSpec.from_lines([line]).patterns

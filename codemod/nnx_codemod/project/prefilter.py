@@ -26,7 +26,7 @@ def may_define_linen(sources: Sources, path: Path) -> bool:
         return True
     classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     harmless = {*vars(builtins), *(node.name for node in classes)}
-    doubtful = set()
+    doubtful: set[str] = set()
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:

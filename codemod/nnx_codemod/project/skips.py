@@ -51,7 +51,7 @@ def named_classes(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.Cl
 
 
 def _first_line(node: ast.ClassDef, lines: list[str]) -> int:
-    first = min(part.lineno for part in (node, *node.decorator_list))
+    first = (node.decorator_list[0] if node.decorator_list else node).lineno
     while first > 1 and lines[first - 2].lstrip().startswith("#"):
         first -= 1
     return first

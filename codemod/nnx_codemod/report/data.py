@@ -34,8 +34,8 @@ def class_entry(places: Places, report: ClassReport) -> dict[str, Any]:
         "qualname": report.id.qualname,
         **_place(places.at(report.id.path, report.line)),
         "outcome": report.outcome,
-        "reasons": [_reason(places, reason) for reason in report.reasons],
-        "notes": [_reason(places, note) for note in report.notes],
+        "reasons": [reason_entry(places, reason) for reason in report.reasons],
+        "notes": [reason_entry(places, note) for note in report.notes],
         "new_arguments": dict(report.new_arguments),
         "uses_eval_shape": report.uses_eval_shape,
     }
@@ -45,7 +45,7 @@ def error_entry(places: Places, error: FileError) -> dict[str, str]:
     return {"path": places.name(error.path), "message": error.message}
 
 
-def _reason(places: Places, reason: Reason) -> dict[str, Any]:
+def reason_entry(places: Places, reason: Reason) -> dict[str, Any]:
     place = _place(places.at(reason.path, reason.line))
     return {"code": reason.code, **place, "message": reason.message, "remedy": code_of(reason.code).remedy}
 

@@ -16,7 +16,7 @@ _NEEDS_QUOTING = re.compile(rb'[\x00-\x1f\x7f"\\]')
 
 def unified_diff(changes: Iterable[Change], base: Path) -> bytes:
     """In bytes, since the files may differ in encoding and newlines. Paths are relative to `base`."""
-    lines = []
+    lines: list[bytes] = []
     for change in changes:
         name = os.fsencode(change.path.relative_to(base).as_posix())
         before, after = io.BytesIO(change.before).readlines(), io.BytesIO(change.after).readlines()

@@ -1,0 +1,54 @@
+"""`nnx-codemod plan`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from nnx_codemod.cli.options import format_option, jobs_option, paths_argument, root_option
+
+_EXAMPLES = """\b
+Examples:
+  nnx-codemod plan . --step-size 5
+  nnx-codemod plan . --format markdown > plan.md
+"""
+
+
+@click.command("plan", epilog=_EXAMPLES)
+@paths_argument
+@click.option(
+    "--step-size", type=click.IntRange(min=1), metavar="N", help="Classes in a step.  [default: 10]"
+)
+@format_option("text", "json", "markdown")
+@root_option
+@jobs_option
+def command(
+    paths: tuple[Path, ...], step_size: int | None, output_format: str, root: Path | None, jobs: int | None
+) -> None:
+    """Order the Linen classes under PATH into steps, leaves first. Nothing is written.
+
+    The program works after every step. `nnx-codemod PATH --next` takes the first one.
+    """
+    from nnx_codemod.cli.compile import compile_project, project_options
+    from nnx_codemod.cli.delivery import open_project, print_errors
+    from nnx_codemod.cli.progress import progress_bar
+    from nnx_codemod.plan import count_nnx_classes, make_plan
+    from nnx_codemod.report import plan_views
+    from nnx_codemod.report.run import Places
+
+    sources = open_project(paths, root=root)
+    with progress_bar("Planning") as progress:
+        conversion, _ = compile_project(sources, project_options(sources, jobs, progress))
+    done = count_nnx_classes(sources, sources.targets)
+    plan = make_plan(conversion.classes, step_size or sources.config.step_size, done)
+
+    print_errors(sources, conversion.errors)
+    places = Places(sources)
+    if output_format == "json":
+        click.echo(plan_views.as_json(plan, places, conversion.errors))
+    elif output_format == "markdown":
+        click.echo(plan_views.as_markdown(plan, places))
+    else:
+        click.echo(plan_views.as_text(plan, places))
+    click.get_current_context().exit(2 if conversion.errors else 0)
