@@ -124,6 +124,15 @@ def scaling(size: int) -> Iterator[Row]:
         yield f"{10 * size} / {size} {name}, memory", large.memory / small.memory, 12, figures
 
 
+def cache_bytecode() -> None:
+    """For the tool and the baselines alike, as after `pip install`."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = click.get_current_context().with_resource(
+        tempfile.TemporaryDirectory()
+    )
+    measure(sys.executable, "-c", "import black, libcst, nnx_codemod.cli.run, nnx_codemod.cli.selection")
+
+
 def median_file(paths: list[Path]) -> Path:
     return sorted(paths, key=lambda path: (path.stat().st_size, path))[len(paths) // 2]
 
@@ -148,6 +157,7 @@ def main(tree: Path, models: str, only: str, size: int) -> None:
     }
     if unknown := set(only.split(",")) - parts.keys():
         raise click.UsageError(f"No such part: {', '.join(unknown)}")
+    cache_bytecode()
     click.echo("| Work | Ratio | Target | Figures |\n|---|---|---|---|")
     missed = False
     for part in only.split(","):

@@ -75,6 +75,10 @@ def test_skip_markers(tree, text, skipped):
             "import enum\nfrom torch import nn\nclass A(nn.Module): ...\nclass B(A, enum.Enum, dict): ...",
             False,
         ),
+        ("from lib.bases import Plain as P\nclass A(\n    P,\n):\n    x = 1", False),
+        ("from lib.bases import Linen\nclass A(Linen): ...", True),
+        ("from lib.bases import Plain\nclass A(Plain.Inner): ...", True),
+        ("from lib.bases import Plain, Linen\nif x:\n    Plain = Linen\nclass A(Plain): ...", True),
         ("import flax", True),
         ("from compat import nn\nclass A(nn.Module): ...", True),
         ("from .base import *\nclass A(Warning): ...", True),
@@ -84,5 +88,7 @@ def test_skip_markers(tree, text, skipped):
     ],
 )
 def test_only_files_that_cannot_define_linen_are_passed_over(tree, text, expected):
-    path = tree({"m.py": text, "types.py": ""}) / "m.py"
+    bases = "from .core import nn, Root\nclass Plain(Root): ...\nclass Linen(nn.Module): ..."
+    core = "import flax.linen as nn\nclass Root(dict):\n    '''\nnot indented\n    '''"
+    path = tree({"m.py": text, "types.py": "", "lib/bases.py": bases, "lib/core.py": core}) / "m.py"
     assert may_define_linen(DiskSources(path), path) is expected
