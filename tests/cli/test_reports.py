@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import jsonschema
@@ -185,3 +186,15 @@ def test_no_failure_exits_like_a_finding(project, monkeypatch, error, status, me
 
     monkeypatch.setattr("nnx_codemod.cli.compile.convert", fail)
     assert message in project.run(".", "--check", status=status).stderr
+
+
+@pytest.mark.parametrize("destination", [[], ["--out", "copy"]])
+def test_nothing_is_written_if_verification_fails(project, monkeypatch, destination):
+    failure = SimpleNamespace(failed=True, text=lambda: "Net differs")
+    monkeypatch.setattr(
+        "nnx_codemod.cli.run._compile_verified",
+        lambda sources, options, _: (fixed_conversion(sources, options), failure),
+    )
+    text = project.run(".", "--verify", *destination, status=1).stdout
+    assert "Net differs" in text and "nothing was written" in text
+    assert project.files() == BEFORE

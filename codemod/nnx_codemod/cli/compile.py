@@ -29,8 +29,8 @@ def project_options(sources: DiskSources, jobs: int | None, progress: Callable[[
     return options
 
 
-def compile_project(sources: DiskSources, options: Options) -> tuple[Conversion, Options]:
-    """A conversion that changes no protected file, and the options that give it.
+def compile_project(sources: DiskSources, options: Options) -> Conversion:
+    """A conversion that changes no protected file.
 
     A class stays Linen if converting it would mean editing a file that the user excluded.
     """
@@ -39,11 +39,11 @@ def compile_project(sources: DiskSources, options: Options) -> tuple[Conversion,
         conversion = convert(sources, options)
         held_back = _held_back(sources, conversion)
         if held_back.keys() <= options.demoted.keys():
-            return settle(sources, conversion), options
+            return _settled(sources, conversion)
         options = dataclasses.replace(options, demoted={**options.demoted, **held_back})
 
 
-def settle(sources: DiskSources, conversion: Conversion) -> Conversion:
+def _settled(sources: DiskSources, conversion: Conversion) -> Conversion:
     """Lists each unreadable file once, except those that the user excluded."""
     messages = {**sources.unreadable, **{error.path: error.message for error in conversion.errors}}
     errors = [

@@ -9,6 +9,7 @@ import click
 
 from nnx_codemod.cli.dispatch import MainCommand, complete_command_or_path
 from nnx_codemod.cli.options import delivery_options, format_option, jobs_option, root_option
+from nnx_codemod.cli.verify import verification_options
 
 _EXAMPLES = """\b
 Examples:
@@ -42,8 +43,7 @@ Exit status: 0 done, also with fallbacks; 1 --check found work, or verification 
 @click.option("--next", "next_step", is_flag=True, help="Convert the first remaining step of the plan.")
 @click.option("--step-size", type=click.IntRange(min=1), metavar="N", help="With --next: classes in a step.")
 @click.option("--verify", is_flag=True, help="Run both versions, and keep only the classes that match.")
-@click.option("--mesh", metavar="AXES", help="With --verify: also compare on a mesh, such as data=2,model=4.")
-@click.option("--strict", is_flag=True, help="With --verify: fail if a class could not be checked.")
+@verification_options
 @format_option("text", "json", "markdown", "github", "sarif")
 @root_option
 @click.option(

@@ -39,7 +39,7 @@ def command(
 
     sources = open_project(paths, root=root)
     with progress_bar("Planning") as progress:
-        conversion, _ = compile_project(sources, project_options(sources, jobs, progress))
+        conversion = compile_project(sources, project_options(sources, jobs, progress))
     done = count_nnx_classes(sources, sources.targets)
     plan = make_plan(conversion.classes, step_size or sources.config.step_size, done)
 

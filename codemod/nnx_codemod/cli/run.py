@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -15,6 +17,9 @@ from nnx_codemod.project.disk import DiskSources, StdinSources
 from nnx_codemod.project.prefilter import may_define_linen
 from nnx_codemod.report.model import Conversion
 from nnx_codemod.report.run import Places, RunReport, Verification
+
+if TYPE_CHECKING:
+    from nnx_codemod.convert import Options
 
 _RENDERERS = {"text": "text", "json": "data", "markdown": "markdown", "github": "github", "sarif": "sarif"}
 
@@ -27,8 +32,10 @@ class Request:
     next_step: bool
     step_size: int | None
     verify: bool
-    mesh: str | None
+    mesh: tuple[tuple[str, int], ...] | None
     strict: bool
+    timeout: float
+    max_memory: int | None
     output_format: str
     root: Path | None
     stdin_filename: Path | None
@@ -42,7 +49,8 @@ class Request:
         conflicts = {
             "--only and --next each choose the classes; give one of them.": self.only and self.next_step,
             "--step-size needs --next.": self.step_size and not self.next_step,
-            "--mesh and --strict need --verify.": (self.mesh or self.strict) and not self.verify,
+            "--mesh, --strict and --max-memory need --verify.": not self.verify
+            and (self.mesh or self.strict or self.max_memory),
             "--stdin-filename needs - as PATH.": self.stdin_filename and not self.reads_stdin,
             "- cannot be used with other paths, --out or --verify.": self.reads_stdin
             and (len(self.paths) > 1 or self.delivery.out or self.verify),
@@ -66,6 +74,10 @@ def run(request: Request) -> int:
     conversion, verification = (
         (Conversion(), None) if _has_no_linen(sources, request) else _convert(sources, request)
     )
+
+    if verification and verification.failed:
+        conversion.texts.clear()
+        delivery = Delivery(delivery.diff, check=True)
 
     prints_code = request.reads_stdin and delivery.writes
     if isinstance(sources, StdinSources):
@@ -103,13 +115,39 @@ def _convert(sources: DiskSources, request: Request) -> tuple[Conversion, Verifi
     from nnx_codemod.cli.compile import compile_project, project_options
     from nnx_codemod.cli.progress import progress_bar
 
-    with progress_bar("Converting") as progress:
+    verification: Verification | None = None
+
+    def compiler(options: Options) -> Conversion:
+        nonlocal verification
+        if not request.verify:
+            return compile_project(sources, options)
+        conversion, verification = _compile_verified(sources, options, request)
+        return conversion
+
+    with progress_bar("Converting and verifying" if request.verify else "Converting") as progress:
         options = project_options(sources, request.jobs, progress)
         if request.only:
-            conversion, options = selection.compile_named(sources, options, request.only)
+            conversion = selection.compile_named(sources, options, compiler, request.only)
         elif request.next_step:
             step_size = request.step_size or sources.config.step_size
-            conversion, options = selection.compile_next(sources, options, step_size)
+            conversion = selection.compile_next(sources, options, compiler, step_size)
         else:
-            conversion, options = compile_project(sources, options)
-    return conversion, None
+            conversion = compiler(options)
+    return conversion, verification
+
+
+def _compile_verified(
+    sources: DiskSources, options: Options, request: Request
+) -> tuple[Conversion, Verification]:
+    from nnx_codemod.cli.compile import compile_project
+    from nnx_codemod.verify.gate import convert_verified
+    from nnx_codemod.verify.render import VerificationReport
+    from nnx_codemod.verify.settings import Settings
+
+    settings = Settings(
+        mesh=request.mesh, timeout=request.timeout, max_memory=request.max_memory, progress=options.progress
+    )
+    conversion, result = convert_verified(
+        sources, options, settings, functools.partial(compile_project, sources)
+    )
+    return conversion, VerificationReport(result, Places(sources).name, request.strict)

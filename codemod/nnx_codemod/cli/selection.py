@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import click
@@ -19,11 +19,15 @@ from nnx_codemod.project.sources import ProjectError
 from nnx_codemod.report.model import ClassId, Conversion
 from nnx_codemod.report.run import Places, is_converted
 
+Compiler = Callable[[Options], Conversion]
 
-def compile_named(sources: DiskSources, options: Options, names: Sequence[str]) -> tuple[Conversion, Options]:
+
+def compile_named(
+    sources: DiskSources, options: Options, compiler: Compiler, names: Sequence[str]
+) -> Conversion:
     index = Index(sources)
     candidates = {name: _candidates(sources, index, name) for name in names}
-    conversion, options = _compile_only(sources, options, set().union(*candidates.values()))
+    conversion = compiler(_only(sources, options, set().union(*candidates.values())))
     reported = {report.id for report in conversion.classes}
     for name, classes in candidates.items():
         # A namesake that is not Linen, such as a PyTorch twin, makes no ambiguity.
@@ -35,31 +39,29 @@ def compile_named(sources: DiskSources, options: Options, names: Sequence[str]) 
             raise ProjectError(f"--only {name} is ambiguous; give one of {choices}")
         if not linen:
             click.echo(f"{name} is not a Linen class; it may be converted already.", err=True)
-    return conversion, options
+    return conversion
 
 
-def compile_next(sources: DiskSources, options: Options, step_size: int) -> tuple[Conversion, Options]:
-    whole, options = compile_project(sources, options)
-    steps = make_plan(whole.classes, step_size).steps
+def compile_next(sources: DiskSources, options: Options, compiler: Compiler, step_size: int) -> Conversion:
+    conversion = compile_project(sources, options)
+    steps = make_plan(conversion.classes, step_size).steps
     chosen: set[ClassId] = set()
     for number, step in enumerate(steps, 1):
         # A step that achieves nothing alone is joined to the next, so that repeating `--next` comes to an end.
         chosen.update(report.id for report in step.classes)
-        conversion, step_options = _compile_only(sources, options, chosen)
+        conversion = compiler(_only(sources, options, chosen))
         if any(map(is_converted, conversion.classes)):
             click.echo(f"Steps left after this one: {len(steps) - number}.", err=True)
-            return conversion, step_options
+            return conversion
     click.echo("No steps remain.", err=True)
-    return whole, options
+    return conversion
 
 
-def _compile_only(
-    sources: DiskSources, options: Options, classes: Iterable[ClassId]
-) -> tuple[Conversion, Options]:
+def _only(sources: DiskSources, options: Options, classes: Iterable[ClassId]) -> Options:
     only = frozenset(
         ClassId(alias, found.qualname) for found in classes for alias in sources.aliases(found.path)
     )
-    return compile_project(sources, dataclasses.replace(options, only=only))
+    return dataclasses.replace(options, only=only)
 
 
 def _candidates(sources: DiskSources, index: Index, name: str) -> set[ClassId]:

@@ -20,6 +20,9 @@ def _where(run: RunReport, path: Path, line: int) -> str:
 
 
 def _overview(run: RunReport) -> Iterator[str]:
+    if run.verification and run.verification.failed:
+        yield "# Verification failed, so nothing was converted"
+        return
     converted = sum(map(is_converted, run.classes))
     yield (
         f"# Convert {count(converted, 'class')} from Linen to NNX"
@@ -50,7 +53,7 @@ def _changes(run: RunReport) -> Iterator[str]:
 
 def _new_arguments(run: RunReport) -> Iterator[str]:
     converted = list(filter(is_converted, run.classes))
-    if not converted:
+    if not converted or not run.changes:
         return
     yield "## New constructor arguments"
     yield "Constructors now take `rngs` by keyword. The old arguments keep their order and defaults."

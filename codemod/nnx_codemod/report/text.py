@@ -35,7 +35,9 @@ def summary(run: RunReport) -> str:
         f"{count(len(classes), 'Linen class')}: {tally(classes)}." if classes else "No Linen classes."
     ]
     files = count(len(run.changes), "file")
-    if run.out:
+    if run.verification and run.verification.failed:
+        sentences.append("Verification failed, so nothing was written.")
+    elif run.out:
         sentences.append(f"Wrote a copy to {plain(str(run.out))}, with {files} changed.")
     elif not run.changes:
         sentences.append("Nothing to change.")
