@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from fractions import Fraction
 
@@ -31,6 +32,8 @@ def _terms(sym: Sym) -> _Terms:
         return list(sym.terms)
     if isinstance(sym, Const) and type(sym.value) is int:
         return [((), Fraction(sym.value))]
+    if isinstance(sym, Op) and sym.name == "neg":
+        return [(monomial, -factor) for monomial, factor in _terms(sym.args[0])]
     if isinstance(sym, Op) and sym.name in ("+", "-", "*") and not _holds_floats(sym):
         left, right = map(_terms, sym.args)
         if sym.name == "*":
@@ -108,6 +111,59 @@ def divide_exactly(total: Sym, divisors: Iterable[Sym]) -> Sym:
 
 def floor_divide(total: Sym, divisor: Sym) -> Sym:
     return total if divisor == ONE else _normal(_terms(Op("//", (total, divisor))))
+
+
+def at_most(small: Sym, large: Sym) -> bool:
+    """Whether `small <= large` for certain, given that every symbol is at least one."""
+    slack = Fraction(0)
+    bounded: _Terms = []
+    for monomial, factor in _terms(subtract(canonical(large), canonical(small))):
+        term: _Terms = [((), factor)]
+        for atom, power in monomial:
+            is_quotient = isinstance(atom, Op) and atom.name == "//" and power == 1 and factor < 0
+            if is_quotient:  # a quotient is at most the exact one, or else the dividend
+                exact = Fraction(1, max(integer(atom.parts[1]) or 1, 1))
+                term = _product(term, [(m, f * exact) for m, f in _terms(atom.parts[0])])
+            else:
+                term = _product(term, [(((atom, power),), Fraction(1))])
+        bounded += term
+    for monomial, factor in _terms(_normal(bounded)):
+        if monomial and factor < 0:
+            return False
+        if all(power > 0 and not isinstance(atom, Op) for atom, power in monomial):
+            slack += factor
+    return slack >= 0
+
+
+def smaller(left: Sym, right: Sym) -> Sym:
+    if at_most(left, right):
+        return left
+    return right if at_most(right, left) else Op("min", (left, right))
+
+
+def is_negative(size: Sym) -> bool:
+    """Whether `size` is written as a negative number, such as `-width` or `-width // 2`."""
+
+    def sign(atom: Sym) -> int:
+        return -1 if isinstance(atom, Op) and atom.name == "//" and is_negative(atom.args[0]) else 1
+
+    return all(
+        factor * math.prod(sign(a) for a, _ in monomial) < 0 for monomial, factor in _terms(canonical(size))
+    )
+
+
+def has_mixed_signs(size: Sym) -> bool:
+    return len({factor < 0 for _, factor in _terms(canonical(size))}) > 1
+
+
+def nonempty(size: Sym) -> Sym:
+    """`n - k` for `n - min(k, n)`, where the size is known not to be zero."""
+    for atom in size.parts if isinstance(size, Poly) else ():
+        if isinstance(atom, Op) and atom.name == "min" and len(atom.args) == 2:
+            bound, total = atom.args
+            if size == subtract(total, atom):
+                return subtract(total, bound)
+    return size
 
 
 def rebuilt_poly(poly: Poly, parts: tuple[Sym, ...]) -> Sym:

@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.spans import (
+    axis_of,
+    blurred,
+    chain,
+    fold_head,
+    fold_tail,
+    join_sizes,
+    rank,
+    rank_key,
+    resized,
+    root_of,
+    span_in,
+    split_span,
+    tail_length,
+    unknown_shape,
+    when_resized,
+    write_out,
+)
 from nnx_codemod.analysis.symbols import (
-    FALSE,
     TRUE,
     Axis,
     Broadcast,
@@ -21,7 +39,6 @@ from nnx_codemod.analysis.symbols import (
     Unknown,
     Value,
     any_of,
-    cond,
     constant,
     definition_of,
     is_unknown,
@@ -29,34 +46,18 @@ from nnx_codemod.analysis.symbols import (
 )
 from nnx_codemod.analysis.values import Array, Choice, Impossible, Opaque, Seq, Shape, as_sequence, as_size
 
-
-def unknown_shape() -> Shape:
-    return (Span(Unknown()),)
-
-
-def resized(base: Sym, when: Sym = TRUE) -> Sym:
-    """A size or `Span` that is unknown if `when` holds."""
-    if constant(when) == FALSE:
-        return base
-    if isinstance(base, Span):
-        return Span(resized(base.base, when), base.front, base.back)
-    return Resized(base.base, any_of(base.when, when)) if isinstance(base, Resized) else Resized(base, when)
-
-
-def root_of(base: Sym) -> Sym:
-    return base.base if isinstance(base, Resized) else base
-
-
-def axis_of(base: Sym, index: int) -> Sym:
-    return Resized(Axis(base.base, index), base.when) if isinstance(base, Resized) else Axis(base, index)
-
-
-def span_in(shape: Shape) -> int | None:
-    return next((i for i, size in enumerate(shape) if isinstance(size, Span)), None)
-
-
-def rank(shape: Shape) -> int | None:
-    return len(shape) if span_in(shape) is None else None
+__all__ = [
+    "Geometry",
+    "axis_of",
+    "is_integer",
+    "join_sizes",
+    "rank",
+    "resized",
+    "root_of",
+    "span_in",
+    "spatial",
+    "unknown_shape",
+]
 
 
 @dataclass
@@ -106,14 +107,9 @@ class Geometry:
         """A value that is used as a shape. A lone expression may be an integer or a tuple, so it is unknown."""
         value = value and as_sequence(value)
         if isinstance(value, Seq):
-            sizes = tuple(as_size(item) for item in value.items)
-            is_plain = all(isinstance(item, Sym | Input | Array | Opaque | Choice) for item in value.items)
-            if is_plain and sum(isinstance(size, Span) for size in sizes) < 2:
-                return self.expand(sizes)
-            last = max(
-                i for i, item in enumerate(value.items) if isinstance(item, Span) or not isinstance(item, Sym)
-            )
-            return (Span(Unknown()), *sizes[last + 1 :])
+            plain = Sym | Input | Array | Opaque | Choice
+            parts = ((as_size(i),) if isinstance(i, plain) else unknown_shape() for i in value.items)
+            return chain(*map(self.expand, parts))
         if isinstance(value, Choice):
             return self.join(value.test, self.sizes(value.then), self.sizes(value.otherwise))
         if isinstance(value, Sym) and is_integer(value):
@@ -168,38 +164,89 @@ class Geometry:
         at = span_in(shape)
         if at is None:
             return (shape, axis % len(shape)) if -len(shape) <= axis < len(shape) else None
-        span, tail = shape[at], len(shape) - at - 1
-        assert isinstance(span, Span)
-        if axis < 0:
-            more = max(-axis - tail, 0)
-            axes = (axis_of(span.base, -(span.back + i)) for i in range(more, 0, -1))
-            shape = (*shape[:at], Span(span.base, span.front, span.back + more), *axes, *shape[at + 1 :])
-            return shape, len(shape) + axis
-        if axis < at:
-            return shape, axis
-        if not assume_inner and self.lowest_rank(shape) - max(tail, 1) <= axis:
+        exposed = self._from_back(shape, -axis) if axis < 0 else self._from_front(shape, axis, assume_inner)
+        if exposed is None:
             self.want_rank(shape)
             return None
-        more = axis - at + 1
-        axes = (axis_of(span.base, span.front + i) for i in range(more))
-        return (*shape[:at], *axes, Span(span.base, span.front + more, span.back), *shape[at + 1 :]), axis
+        return exposed, axis % len(exposed)
+
+    def _from_back(self, shape: Shape, count: int) -> Shape | None:
+        """`shape`, which has `count` axes or more, with that many written out at its end."""
+        lowest = max(self.lowest_rank(shape), count)
+        for form in (shape, fold_head(shape)):
+            head = span_in(form)
+            if head is None or count <= tail_length(form):
+                return form
+            if lowest - head >= count:
+                return write_out(form, back=count - tail_length(form))
+        return None
+
+    def _from_front(self, shape: Shape, axis: int, assume_inner: bool) -> Shape | None:
+        head = len(split_span(shape)[0])
+        if axis < head:
+            return shape
+        lowest = max(self.lowest_rank(shape), axis + 2 if assume_inner else 0)
+        for form in (shape, fold_tail(shape, keep=1)):
+            if lowest - max(tail_length(form), 1) > axis:
+                # The last axis is written out too, so that an assumption stays with this one value.
+                return write_out(form, front=axis - head + 1, back=0 if tail_length(form) else 1)
+        return None
+
+    def locate(
+        self, shape: Shape, axes: Sequence[int], *, assume_inner: bool = False
+    ) -> tuple[Shape, list[int]] | None:
+        """Like `expose`, for several axes that exist. It gives up sizes other than the last if that helps."""
+        if rank(shape) is not None:
+            fits = all(-len(shape) <= axis < len(shape) for axis in axes)
+            return (shape, [axis % len(shape) for axis in axes]) if fits else None
+        front, back = max([-1, *axes]) + 1, -min([0, *axes])
+        self.at_least(shape, max(front, back))
+        if front:
+            if not assume_inner and self.lowest_rank(shape) <= front:
+                self.want_rank(shape)
+                return None if front > len(split_span(shape)[0]) or back else (shape, list(axes))
+            exposed = self.expose(shape, front - 1, assume_inner=True)
+            exposed = exposed or self.expose(blurred(shape, keep=1), front - 1, assume_inner=True)
+            if exposed is None:
+                return None
+            shape = exposed[0]
+        if back:
+            exposed = self.expose(shape, -back) or self.expose(self._vague(shape, tail_length(shape)), -back)
+            if exposed is None or len(split_span(exposed[0])[0]) < front:
+                return None
+            shape = exposed[0]
+        return shape, [axis % len(shape) for axis in axes]
+
+    def _vague(self, shape: Shape, keep: int) -> Shape:
+        """`shape` as one unknown span and its last `keep` sizes."""
+        result = (Span(Unknown()), *shape[len(shape) - keep :])
+        self.at_least(result, self.lowest_rank(shape))
+        return result
+
+    def changed(
+        self, shape: Shape, axis: int | None, change: Callable[[Sym], Sym], *, assume_inner: bool = False
+    ) -> Shape:
+        """`shape` with one size changed. An axis of `None` is not known."""
+        found = None if axis is None else self.locate(shape, [axis], assume_inner=assume_inner)
+        if found is None:
+            return blurred(shape)
+        shape, (at,) = found
+        return (*shape[:at], change(shape[at]), *shape[at + 1 :])
 
     def dim(self, shape: Shape, axis: int) -> Sym:
         """`shape[axis]`."""
-        # With nothing changed behind it, an axis from the front is right whichever axis it is.
-        is_plain = bool(shape) and isinstance(shape[-1], Span)
-        exposed = self.expose(
-            shape, axis, assume_inner=is_plain or (axis == 0 and self.lowest_rank(shape) > 1)
-        )
-        if exposed:
-            return exposed[0][exposed[1]]
-        if axis == 0 and shape and isinstance(span := shape[0], Span):
-            # Most likely the batch. It cannot size a layer, but it cancels in a reshape.
-            return resized(axis_of(span.base, span.front))
+        self.at_least(shape, axis + 1 if axis >= 0 else -axis)
+        head, span, tail = split_span(fold_tail(shape))
+        if span and not tail and axis >= len(head):
+            # With nothing changed behind it, an axis from the front is right whichever axis it is.
+            return axis_of(span.base, span.front + axis - len(head))
+        if exposed := self.expose(shape, axis, assume_inner=axis == 0):
+            size = exposed[0][exposed[1]]
+            return arithmetic.nonempty(size) if axis == -1 else size
         return Unknown("it depends on the input's rank")
 
     def slice(self, shape: Shape, start: int | None, stop: int | None) -> Shape:
-        """`shape[start:stop]`."""
+        """`shape[start:stop]`. Its bounds are taken to lie within the rank."""
         if rank(shape) is not None:
             return shape[start:stop]
         if stop is not None and stop >= 0:
@@ -211,10 +258,13 @@ class Geometry:
         if stop:
             shape, position = self.expose(shape, stop) or (unknown_shape(), 1)
             shape = shape[:position]
-        if start:
-            exposed = self.expose(shape, start - 1, assume_inner=start == 1 or isinstance(shape[-1], Span))
-            shape = exposed[0][start:] if exposed else unknown_shape()
-        return shape
+        if not start:
+            return shape
+        head, span, tail = split_span(fold_tail(shape))
+        if span and not tail and start > len(head):
+            return (Span(span.base, span.front + start - len(head), span.back),)
+        exposed = self.expose(shape, start - 1, assume_inner=start == 1 and not stop)
+        return exposed[0][start:] if exposed else unknown_shape()
 
     def size(self, shape: Shape) -> Sym:
         """The number of elements."""
@@ -230,32 +280,41 @@ class Geometry:
         return Const(len(shape))
 
     def aligned(self, left: Shape, right: Shape) -> tuple[Shape, Shape]:
-        """Both shapes, with as many axes written out at the end of one as of the other."""
-        tails = [len(s) - 1 - at if (at := span_in(s)) is not None else len(s) for s in (left, right)]
-        count = max(*tails, 1)
-        first, second = ((self.expose(s, -count) or (s, 0))[0] for s in (left, right))
-        return first, second
+        """Both shapes, with as many axes written out at the end of one as of the other, where they exist."""
+        count = max(tail_length(left), tail_length(right), 1)
+        return self._with_tail(left, count), self._with_tail(right, count)
+
+    def _with_tail(self, shape: Shape, count: int) -> Shape:
+        for depth in range(min(count, max(self.lowest_rank(shape), 1)), 0, -1):
+            if (exposed := self._from_back(shape, depth)) is not None:
+                return exposed
+        return shape
 
     def broadcast(self, left: Shape, right: Shape, *, is_sum: bool = True) -> Shape:
         """The shape of an elementwise result."""
         if not left or not right or left == right:
             return left or right
-        lowest = [self.lowest_rank(left), self.lowest_rank(right)]
+        lowest = max(self.lowest_rank(left), self.lowest_rank(right))
         left, right = self.aligned(left, right)
-        tail: list[Sym] = []
-        while left and right and not isinstance(left[-1], Span) and not isinstance(right[-1], Span):
-            tail.insert(0, arithmetic.broadcast(left[-1], right[-1], is_sum=is_sum))
+        tail: Shape = ()
+        while tail_length(left) and tail_length(right):
+            tail = (arithmetic.broadcast(left[-1], right[-1], is_sum=is_sum), *tail)
             left, right = left[:-1], right[:-1]
-        if left and right and left != right:
-            spans = [s[-1] for s in (left, right) if len(s) == 1 and isinstance(s[-1], Span)]
-            keys = {(root_of(s.base), s.front, s.back) for s in spans}
-            if len(spans) == 2 and len(keys) == 1:
-                return (spans[1] if is_unknown(spans[0]) else spans[0], *tail)
-            result = (Span(Unknown()), *tail)
-            self.at_least(result, max(lowest))
-            return result
-        # Axes that were written out only for the comparison may not exist, but then they are the other's.
-        return (*(left or right), *tail)
+        if not left or not right or left == right:
+            return (*(left or right), *tail)
+        if len(left) == len(right) == 1 and rank_key(left) == rank_key(right) and _same_axes(left, right):
+            return (*(right if is_unknown(left[0]) else left), *tail)
+        # One side has no more sizes written out. Whatever it holds there is one, or the other side's size.
+        longer = max(left, right, key=tail_length)
+        known = longer[len(longer) - tail_length(longer) :]
+        tail = (*(Unknown() if constant(size) == Const(1) else size for size in known), *tail)
+        if rank_key(left) == rank_key(right):
+            return (*blurred(longer[: len(longer) - len(known)]), *tail)
+        if not tail:
+            self.want_rank(left + right)
+        result = (Span(Unknown()), *tail)
+        self.at_least(result, lowest)
+        return result
 
     def join(self, test: Sym, then: Shape, otherwise: Shape) -> Shape:
         """The shape after a branch."""
@@ -263,26 +322,24 @@ class Geometry:
             return then
         lowest = min(self.lowest_rank(then), self.lowest_rank(otherwise))
         then, otherwise = self.aligned(then, otherwise)
-        tail: list[Sym] = []
-        while then and otherwise and not isinstance(then[-1], Span) and not isinstance(otherwise[-1], Span):
-            tail.insert(0, join_sizes(test, then[-1], otherwise[-1]))
+        tail: Shape = ()
+        while tail_length(then) and tail_length(otherwise):
+            tail = (join_sizes(test, then[-1], otherwise[-1]), *tail)
             then, otherwise = then[:-1], otherwise[:-1]
         if then == otherwise:
             return (*then, *tail)
-        if (
-            len(then) == len(otherwise) == 1
-            and isinstance(a := then[0], Span)
-            and isinstance(b := otherwise[0], Span)
-        ):
-            if (root_of(a.base), a.front, a.back) == (root_of(b.base), b.front, b.back):
-                return (Span(join_sizes(test, a.base, b.base), a.front, a.back), *tail)
+        if rank_key(then) == rank_key(otherwise):
+            (a, first), (b, second) = when_resized(then), when_resized(otherwise)
+            if a == b and a is not None:
+                return (resized(a, any_of(first, second)), *tail)
+            return (*blurred(then), *tail)
         result = (Span(Unknown()), *tail)
         self.at_least(result, lowest)
         return result
 
     def differs(self, left: Shape, right: Shape) -> Sym:
         """`left != right`. Where spatial sizes are not known, a `maybe` test that errs towards true."""
-        left, right = self.aligned(left, right)
+        left, right = self.aligned(fold_head(left), fold_head(right))
         if rank(left) is not None and rank(right) is not None and len(left) != len(right):
             return TRUE
         if len(left) != len(right) or span_in(left) != span_in(right):
@@ -305,16 +362,20 @@ class Geometry:
         return Op("maybe", (test,)) if loose and not constant(test) else test
 
 
-def join_sizes(test: Sym, then: Sym, otherwise: Sym) -> Sym:
-    if then == otherwise:
-        return then
-    if root_of(then) == root_of(otherwise):
-        whens = [size.when if isinstance(size, Resized) else FALSE for size in (then, otherwise)]
-        return resized(root_of(then), any_of(*whens))
-    for first, second in ((then, otherwise), (otherwise, then)):
-        if any(arithmetic.same(option, second) for option in arithmetic.alternatives(first)):
-            return first
-    return cond(test, then, otherwise)
+def _same_axes(left: Shape, right: Shape) -> bool:
+    return when_resized(left)[0] == when_resized(right)[0]
+
+
+def spatial(geometry: Geometry, shape: Shape, count: int, when: Sym) -> Shape:
+    """`shape` after a convolution or a pooling that changes the `count` axes before the last if `when` holds."""
+    geometry.at_least(shape, count + 1)
+    if (known := constant(when)) and not known.value:
+        return shape
+    found = geometry.locate(shape, [-count - 1])
+    if found is None:
+        return unknown_shape()
+    shape, (first,) = found
+    return (*shape[:first], *(resized(size, when) for size in shape[first:-1]), shape[-1])
 
 
 def is_integer(sym: Sym) -> bool:

@@ -1,0 +1,150 @@
+"""Operations that keep a shape, or broadcast several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.symbols import (
+    Field,
+    Global,
+    Input,
+    Sym,
+    Text,
+    Unknown,
+    Value,
+    definition_of,
+    integer,
+)
+from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape
+from nnx_codemod.rules.arrays.call import Call, Rule, is_none, rule
+
+_MATH = (
+    "abs acos acosh asin asinh atan atanh cbrt ceil conj cos cosh exp exp2 expm1 floor imag log log1p real "
+    "reciprocal round sign sin sinh sqrt square tan tanh "
+)
+
+
+@rule(
+    numpy=_MATH
+    + "absolute angle arccos arccosh arcsin arcsinh arctan arctanh around astype bitwise_not conjugate "
+    "copy deg2rad degrees fabs flip fliplr flipud i0 invert isfinite isinf isnan isneginf isposinf log10 log2 "
+    "logical_not nan_to_num negative positive rad2deg radians rint roll signbit sinc tril triu trunc "
+    "bfloat16 bool_ complex64 float16 float32 float64 int8 int16 int32 int64 uint8 uint32",
+    nn="celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu log_sigmoid log_softmax mish "
+    "normalize relu relu6 selu sigmoid silu soft_sign softmax softplus sparse_plus sparse_sigmoid squareplus "
+    "standardize swish tanh",
+    lax=_MATH
+    + "convert_element_type cumlogsumexp cummax cummin cumprod cumsum digamma dynamic_update_index_in_dim "
+    "dynamic_update_slice dynamic_update_slice_in_dim erf erf_inv erfc integer_pow is_finite lgamma logistic neg "
+    "reduce_precision rev rsqrt",
+    special="digamma entr erf erfc erfinv expit gamma gammaln i0 i0e i1 i1e log_ndtr log_softmax logit ndtr ndtri "
+    "softmax",
+    linalg="cholesky inv",
+    fft="fftshift ifftshift",
+    method="astype block_until_ready conj conjugate round",
+)
+def unchanged(call: Call) -> Value:
+    return Array(call.geometry.of(call.get(0, "x", "a", "m", "operand", "array")))
+
+
+def map_leaves(tree: Value, change: Callable[[Value], Value]) -> Value:
+    """A pytree with its leaves changed. An input, which may be a whole tree, counts as a leaf."""
+    if isinstance(tree, Seq):
+        return Seq(tuple(map_leaves(i, change) for i in tree.items), tree.kind) if tree.is_fixed else Opaque()
+    if isinstance(tree, Map):
+        return Map(tuple((key, map_leaves(v, change)) for key, v in tree.entries), tree.kind, tree.is_open)
+    if isinstance(tree, Choice):
+        return Choice(tree.test, map_leaves(tree.then, change), map_leaves(tree.otherwise, change))
+    return tree if is_none(tree) else change(tree)
+
+
+def same_shapes(tree: Value) -> Value:
+    """A pytree of the same shapes, whose values `__init__` cannot know."""
+    return map_leaves(
+        tree,
+        lambda leaf: (
+            Array(leaf.shape) if isinstance(leaf, Array) else leaf if isinstance(leaf, Input) else Opaque()
+        ),
+    )
+
+
+@rule(
+    lax="optimization_barrier pmax pmean pmin psum stop_gradient with_sharding_constraint",
+    nn="with_logical_constraint with_sharding_constraint",
+    jax="block_until_ready checkpoint_name device_put with_sharding_constraint",
+)
+def unchanged_tree(call: Call) -> Value | None:
+    tree = call.get(0, "x")
+    return tree and same_shapes(tree)
+
+
+@rule(method="copy")
+def _copy(call: Call) -> Value | None:
+    return same_shapes(call.args[0]) if len(call.args) == 1 and not call.keywords else None
+
+
+def broadcast_values(geometry: Geometry, values: Iterable[Value | None], *, is_sum: bool) -> Shape:
+    operands = [value for value in values if not is_none(value)]
+    shape: Shape = ()
+    for operand in operands:
+        shape = geometry.broadcast(shape, geometry.of(operand), is_sum=is_sum)
+    # A field counts as a scalar, but in `x[..., None] * self.frequencies` it is a table.
+    may_be_table = (
+        isinstance(v, Sym) and isinstance(definition_of(v), Field | Global | Text) for v in operands
+    )
+    if shape and integer(shape[-1]) == 1 and any(may_be_table):
+        return (*shape[:-1], Unknown())
+    return shape
+
+
+def _broadcasting(*parameters: str, is_sum: bool = False) -> Rule:
+    def apply(call: Call) -> Value | None:
+        values = [call.get(position, *names.split()) for position, names in enumerate(parameters)]
+        return values[0] and Array(broadcast_values(call.geometry, values, is_sum=is_sum))
+
+    return apply
+
+
+rule(numpy="add subtract", lax="add sub")(_broadcasting("x", "y", is_sum=True))
+rule(
+    numpy="arctan2 atan2 bitwise_and bitwise_or bitwise_xor copysign divide equal float_power floor_divide fmax fmin "
+    "fmod greater greater_equal heaviside hypot isclose left_shift less less_equal logaddexp logical_and "
+    "logical_or logical_xor maximum minimum mod multiply not_equal pow power remainder right_shift true_divide",
+    lax="atan2 complex div eq ge gt le lt max min mul ne pow rem",
+    special="xlog1py xlogy",
+)(_broadcasting("x x1", "y x2"))
+rule(numpy="clip", method="clip")(_broadcasting("a arr x", "min a_min", "max a_max"))
+rule(lax="clamp")(_broadcasting("min", "x", "max"))
+
+
+@rule(numpy="where")
+def _where(call: Call) -> Value | None:
+    values = [call.get(1, "x"), call.get(2, "y"), call.get(0, "condition")]
+    return values[0] and Array(broadcast_values(call.geometry, values, is_sum=False))
+
+
+@rule(lax="select")
+def _select(call: Call) -> Value:
+    # The two cases must have the same shape.
+    return Array(
+        broadcast_values(call.geometry, [call.get(1, "on_true"), call.get(2, "on_false")], is_sum=True)
+    )
+
+
+@rule(numpy="broadcast_arrays")
+def _broadcast_arrays(call: Call) -> Value:
+    return Seq((Array(broadcast_values(call.geometry, call.args, is_sum=False)),) * len(call.args), "list")
+
+
+@rule(numpy="cumsum cumprod nancumsum nancumprod", method="cumsum cumprod")
+def _cumulative(call: Call) -> Value | None:
+    axis, shape = call.get(1, "axis"), call.shape()
+    if is_none(axis):
+        return Array((call.geometry.size(shape),))
+    return None if integer(axis) is None else Array(shape)
+
+
+@rule(numpy="sort argsort", method="sort argsort")
+def _sort(call: Call) -> Value | None:
+    return None if call.axis(1, -1) is None else Array(call.shape())
