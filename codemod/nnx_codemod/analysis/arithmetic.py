@@ -120,8 +120,10 @@ def at_most(small: Sym, large: Sym) -> bool:
     for monomial, factor in _terms(subtract(canonical(large), canonical(small))):
         term: _Terms = [((), factor)]
         for atom, power in monomial:
-            is_quotient = isinstance(atom, Op) and atom.name == "//" and power == 1 and factor < 0
-            if is_quotient:  # a quotient is at most the exact one, or else the dividend
+            is_quotient = isinstance(atom, Op) and atom.name == "//"
+            if is_quotient and not at_most(Const(0), atom.parts[0]):
+                return False
+            if is_quotient and power == 1 and factor < 0:  # it is at most the exact one, or else the dividend
                 exact = Fraction(1, max(integer(atom.parts[1]) or 1, 1))
                 term = _product(term, [(m, f * exact) for m, f in _terms(atom.parts[0])])
             else:

@@ -177,7 +177,7 @@ class Geometry:
             head = span_in(form)
             if head is None or count <= tail_length(form):
                 return form
-            if lowest - head >= count:
+            if lowest - head >= count or (count == 1 and _ends_in_whole_input(form)):
                 return write_out(form, back=count - tail_length(form))
         return None
 
@@ -285,7 +285,7 @@ class Geometry:
         return self._with_tail(left, count), self._with_tail(right, count)
 
     def _with_tail(self, shape: Shape, count: int) -> Shape:
-        for depth in range(min(count, max(self.lowest_rank(shape), 1)), 0, -1):
+        for depth in range(min(count, max(self.lowest_rank(shape), _ends_in_whole_input(shape))), 0, -1):
             if (exposed := self._from_back(shape, depth)) is not None:
                 return exposed
         return shape
@@ -360,6 +360,12 @@ class Geometry:
             return Unknown("it compares whole shapes")
         test = any_of(*exact, *loose)
         return Op("maybe", (test,)) if loose and not constant(test) else test
+
+
+def _ends_in_whole_input(shape: Shape) -> bool:
+    """An input that is used as an array is taken to have an axis."""
+    span = shape[-1] if shape else None
+    return isinstance(span, Span) and not span.front + span.back and not is_unknown(root_of(span.base))
 
 
 def _same_axes(left: Shape, right: Shape) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.symbols import (
     FALSE,
@@ -20,13 +18,6 @@ from nnx_codemod.analysis.symbols import (
 from nnx_codemod.analysis.values import Shape
 
 
-@dataclass(frozen=True)
-class _Resizing(Resized):
-    """Two poolings of one axis give two sizes, which must not cancel in a reshape."""
-
-    identity: object = field(default_factory=object, repr=False)
-
-
 def unknown_shape() -> Shape:
     return (Span(Unknown()),)
 
@@ -37,7 +28,7 @@ def resized(base: Sym, when: Sym = TRUE) -> Sym:
         return base
     if isinstance(base, Span):
         return Span(resized(base.base, when), base.front, base.back)
-    return _Resizing(root_of(base), any_of(_when(base), when))
+    return Resized(root_of(base), any_of(_when(base), when))
 
 
 def root_of(base: Sym) -> Sym:
@@ -122,6 +113,14 @@ def blurred(shape: Shape, keep: int = 0) -> Shape:
         return (*(Unknown() for _ in range(extra - keep)), *kept)
     extra -= keep
     return (*(Unknown() for _ in range(extra)), Span(resized(root), 0, max(-extra, 0)), *kept)
+
+
+def opened(shape: Shape, count: int) -> Shape:
+    """`shape` with its first `count` sizes written out, though the last of them may be the last of all."""
+    shape = fold_tail(shape)
+    if tail_length(shape):
+        shape = blurred(shape)
+    return write_out(shape, front=max(count - len(split_span(shape)[0]), 0))
 
 
 def when_resized(shape: Shape) -> tuple[Span | None, Sym]:

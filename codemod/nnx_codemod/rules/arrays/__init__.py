@@ -1,9 +1,11 @@
 """The shapes that array operations give.
 
 A size that a rule claims is right for every rank that the code could run with, given these assumptions:
-an axis counted from the front that is removed, and axis 0 wherever the code names it, is not the last axis;
-sizes that meet in a sum are equal unless one is a literal 1; and in broadcasting a known size wins over an
-unknown one. Any other size is `Unknown`.
+- axis 0 where the code names it, and axes 1 or (1, 2) where it removes them, are not the last axis;
+- an input that is used as an array has an axis, and a slice of a shape lies within the rank;
+- sizes that meet in a sum are equal unless one is a literal 1;
+- in broadcasting, a known size wins over an unknown one.
+Any other size is `Unknown`.
 """
 
 from __future__ import annotations
@@ -39,7 +41,7 @@ __all__ = [
     "operator",
 ]
 
-_FAMILIES = {
+FAMILIES = {
     "numpy": "numpy jax.numpy",
     "linalg": "numpy.linalg jax.numpy.linalg",
     "fft": "numpy.fft jax.numpy.fft",
@@ -50,10 +52,10 @@ _FAMILIES = {
     "special": "jax.scipy.special",
     "image": "jax.image",
     "tree": "jax.tree jax.tree_util",
-    "jax": "jax jax.ad_checkpoint jax.experimental.pjit",
+    "jax": "jax jax.ad_checkpoint",
     "einops": "einops einops.einops",
 }
-_FAMILY_OF = {module: family for family, modules in _FAMILIES.items() for module in modules.split()}
+_FAMILY_OF = {module: family for family, modules in FAMILIES.items() for module in modules.split()}
 
 
 def function_rule(dotted: str) -> Rule | None:

@@ -42,7 +42,9 @@ def inserted(geometry: Geometry, shape: Shape, axis: int, size: Sym) -> Shape | 
 
 
 def removed(geometry: Geometry, shape: Shape, axes: Sequence[int]) -> Shape | None:
-    found = geometry.locate(shape, axes, assume_inner=True)
+    # Batch, time and the two axes of an image are taken not to be the last. `x.sum(2)` may well mean the last.
+    from_front = {axis for axis in axes if axis >= 0}
+    found = geometry.locate(shape, axes, assume_inner=from_front - {0} in (set(), {1}, {1, 2}))
     return found and tuple(size for i, size in enumerate(found[0]) if i not in found[1])
 
 
@@ -95,6 +97,7 @@ def _expand_dims(call: Call) -> Value | None:
     if shape is not None and rank(shape) is not None:
         axes = [axis % (len(shape) + len(axes)) for axis in axes]
     if axes and min(axes) < 0 <= max(axes) and sorted(axes) != [-1, 0]:
+        call.geometry.want_rank(call.geometry.of(value))
         return None
     for axis in sorted(axes, key=abs):
         shape = None if shape is None else inserted(call.geometry, shape, axis, ONE)

@@ -72,7 +72,7 @@ def same_shapes(tree: Value) -> Value:
 @rule(
     lax="optimization_barrier pmax pmean pmin psum stop_gradient with_sharding_constraint",
     nn="with_logical_constraint with_sharding_constraint",
-    jax="block_until_ready checkpoint_name device_put with_sharding_constraint",
+    jax="block_until_ready checkpoint_name device_put",
 )
 def unchanged_tree(call: Call) -> Value | None:
     tree = call.get(0, "x")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.geometry import Geometry, is_integer, rank, unknown_shape
-from nnx_codemod.analysis.spans import blurred, chain
+from nnx_codemod.analysis.spans import blurred, chain, opened
 from nnx_codemod.analysis.symbols import (
     ONE,
     Const,
@@ -159,14 +159,19 @@ def _written_out(geometry: Geometry, shape: Shape, front: list[Value], back: int
     if rank(shape) is not None or not (front or back):
         return shape
     axes = [*range(len(front)), *range(-back, 0)]
-    last = front[-1] if front else None
-    is_inner = len(front) == 1 and not last.is_whole if isinstance(last, Slice) else last is not None
-    found = geometry.locate(shape, axes, assume_inner=is_inner)
+    found = geometry.locate(shape, axes, assume_inner=_stops_short(geometry, front))
     if found or back:
         return found and found[0]
-    # The last key may or may not fall on the last axis. If the span is unchanged behind it, either is right.
-    rest = geometry.slice(shape, len(front), None)
-    return (*(geometry.dim(shape, axis) for axis in axes), *rest)
+    return opened(shape, len(front))
+
+
+def _stops_short(geometry: Geometry, keys: list[Value]) -> bool:
+    """Whether these keys are taken to leave the last axis alone, as `[:2]`, `[:, 0]` and `[rows, columns]` are."""
+    if len(keys) == 1:
+        return not (isinstance(keys[0], Slice) and keys[0].is_whole)
+    if len(keys) != 2 or isinstance(keys[1], Slice):
+        return False
+    return not isinstance(keys[0], Slice) or not _index_shape(geometry, keys[1])
 
 
 @rule(numpy="take", method="take")
@@ -176,7 +181,7 @@ def _take(call: Call) -> Value:
     if is_none(call.get(2, "axis")):
         return Array(picked)
     axis = call.axis(2, None)
-    is_inner = axis == 0 or not picked
+    is_inner = axis == 0 or (axis == 1 and not picked)
     found = None if axis is None else call.geometry.locate(call.shape(), [axis], assume_inner=is_inner)
     if found is None:
         return array(None)

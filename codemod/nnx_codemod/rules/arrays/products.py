@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.geometry import Geometry, rank, unknown_shape
-from nnx_codemod.analysis.spans import chain
-from nnx_codemod.analysis.symbols import Sym, Value, integer
+from nnx_codemod.analysis.spans import chain, opened
+from nnx_codemod.analysis.symbols import Sym, Unknown, Value, integer
 from nnx_codemod.analysis.values import Array, Shape
 from nnx_codemod.rules.arrays.call import Call, array, integers, items, rule, string
 
@@ -23,16 +23,19 @@ def matched(geometry: Geometry, shape: Shape, labels: Sequence[object]) -> list[
     back = len(labels) - front - 1
     geometry.at_least(shape, front + back)
     axes = [*range(front), *range(-back, 0)]
-    found = geometry.locate(shape, axes)
-    if found is None:
-        sizes = [(geometry.dim(shape, axis),) for axis in axes]
-        return [
-            *sizes[:front],
-            unknown_shape() if back else geometry.slice(shape, front, None),
-            *sizes[front:],
-        ]
-    shape, sizes = found[0], [(found[0][at],) for at in found[1]]
-    return [*sizes[:front], shape[front : len(shape) - back], *sizes[front:]]
+    found = geometry.locate(shape, axes, assume_inner=front == 1)
+    if found:
+        shape = found[0]
+    elif back:
+        shape = (
+            *(Unknown() for _ in range(front)),
+            *unknown_shape(),
+            *(geometry.dim(shape, i) for i in range(-back, 0)),
+        )
+    else:
+        shape = opened(shape, front)
+    end = len(shape) - back
+    return [*((size,) for size in shape[:front]), shape[front:end], *((size,) for size in shape[end:])]
 
 
 def contracted(

@@ -20,6 +20,7 @@ from nnx_codemod.analysis.symbols import (
     is_unknown,
     leaves,
     rewrite,
+    walk,
 )
 from nnx_codemod.analysis.values import Array, Choice, Shape
 from nnx_codemod.rules.arrays.call import Call, array, rule
@@ -60,7 +61,7 @@ def quotient(geometry: Geometry, source: Shape, divisors: Shape) -> Sym:
         forms = _in_common_terms(geometry, forms)
         total = arithmetic.multiply(*forms[: len(above)])
         candidates.append(arithmetic.divide_exactly(total, forms[len(above) :]))
-    return min(candidates, key=lambda size: (is_unknown(size), sum(1 for _ in leaves(size))))
+    return min(candidates, key=lambda size: (is_unknown(size), sum(1 for _ in walk(size))))
 
 
 def _is_same(left: Sym, right: Sym) -> bool:
