@@ -1,0 +1,52 @@
+"""What a recording can tell the compiler."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from nnx_codemod.convert import Observed
+from nnx_codemod.report.model import ClassId
+from nnx_codemod.verify.cases import Case, Value, load_cases
+
+
+def load(root: Path) -> Mapping[ClassId, Observed]:
+    """Empty if the project has no recording. Raises `RecordingError` if it cannot be read."""
+    by_class = defaultdict(list)
+    for case in load_cases(root):
+        by_class[ClassId(root / case.file, case.name)].append(case)
+    return {class_id: _summary(cases) for class_id, cases in by_class.items()}
+
+
+def _summary(cases: Sequence[Case]) -> Observed:
+    ranks: dict[tuple[str, str], set[int | None]] = defaultdict(set)
+    for case in cases:
+        for name, value in case.arguments.items():
+            if value is not None:
+                is_array = isinstance(value, dict) and value["kind"] == "array"
+                ranks[case.method, name].add(len(value["shape"]) if is_array else None)
+    callables = {}
+    for name in {name for case in cases for name in case.fields}:
+        held = {_dotted(case.fields[name], case) for case in cases if case.fields.get(name) is not None}
+        if held and None not in held:
+            callables[name] = frozenset(filter(None, held))
+    agreed = {key: rank for key, (rank, *others) in ranks.items() if rank is not None and not others}
+    return Observed(ranks=agreed, callables=callables)
+
+
+def _dotted(value: Value, case: Case) -> str | None:
+    if not isinstance(value, dict):
+        return None
+    if value["kind"] == "partial":
+        return _dotted(value["function"], case)
+    if value["kind"] == "module":
+        return _dotted(value["class"], case)
+    if value["kind"] not in ("ref", "closure"):
+        return None
+    if not value["file"]:
+        return f"{value['module']}.{value['name']}"
+    file = PurePosixPath(value["file"].removesuffix(".py"))
+    homes = [home for home in case.import_paths if file.is_relative_to(home)]
+    parts = file.relative_to(max(homes, key=len, default=".")).parts
+    return ".".join([*(part for part in parts if part != "__init__"), value["name"]])

@@ -1,0 +1,101 @@
+"""One side's call and its gradients, compiled for one device or for a mesh."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from nnx_codemod.verify.worker import keys
+from nnx_codemod.verify.worker.draws import Point, is_weight
+from nnx_codemod.verify.worker.numerics import Arrays, Results, is_float
+
+
+class Side(Protocol):
+    def running(self, mesh: Mesh | None = None) -> AbstractContextManager[None]: ...
+
+    def call(self, variables: Arrays, inputs: list[Any]) -> Results: ...
+
+
+@dataclass(frozen=True)
+class Placement:
+    mesh: Mesh
+    variables: Mapping[str, PartitionSpec]
+    inputs: Sequence[PartitionSpec]
+
+    def shardings(self) -> Any:
+        return jax.tree.map(
+            lambda spec: NamedSharding(self.mesh, spec), (dict(self.variables), list(self.inputs))
+        )
+
+
+class Program:
+    def __init__(self, side: Side, like: Point, placement: Placement | None, differentiate: bool) -> None:
+        self.side = side
+        self.placement = placement
+        self.mesh = placement.mesh if placement else None
+
+        def step(variables: Arrays, inputs: list[Any]) -> Results:
+            def loss(moving: Arrays) -> tuple[jax.Array, Results]:
+                arguments = (
+                    {path: moving.get(path, array) for path, array in variables.items()},
+                    [moving.get(f"input {i}", array) for i, array in enumerate(inputs)],
+                )
+                if placement is not None:  # so that each gradient is computed where its array lies
+                    arguments = jax.lax.with_sharding_constraint(arguments, placement.shardings())
+                results = side.call(*arguments)
+                return _loss(results["outputs"] | results["sown values"]), results
+
+            moving = {path: array for path, array in variables.items() if is_weight(path)}
+            moving |= {f"input {i}": array for i, array in enumerate(inputs)}
+            moving = {path: array for path, array in moving.items() if differentiate and is_float(array)}
+            gradients, results = jax.grad(loss, has_aux=True)(moving)
+            return {**results, "gradients": gradients}
+
+        with side.running(self.mesh), keys.pinned():
+            if placement is None:
+                jitted = jax.jit(step)
+            else:
+                everywhere = NamedSharding(placement.mesh, PartitionSpec())
+                jitted = jax.jit(step, in_shardings=placement.shardings(), out_shardings=everywhere)
+            self._compiled = jitted.lower(like.variables, like.inputs).compile()
+
+    def __call__(self, point: Point) -> Results:
+        arguments = (point.variables, point.inputs)
+        with self.side.running(self.mesh):
+            if self.placement is not None:
+                arguments = jax.tree.map(_place, arguments, self.placement.shardings())
+            return jax.device_get(self._compiled(*arguments))
+
+    @property
+    def flops(self) -> float | None:
+        return (self._compiled.cost_analysis() or {}).get("flops")
+
+    @property
+    def temporary_bytes(self) -> int | None:
+        return getattr(self._compiled.memory_analysis(), "temp_size_in_bytes", None)
+
+
+def _loss(arrays: Arrays) -> jax.Array:
+    """A sum with uneven weights, since a plain one is constant after a softmax or a norm."""
+    total = jnp.zeros(())
+    for path, array in sorted(arrays.items()):
+        if is_float(array):
+            weights = jnp.cos(0.7 * jnp.arange(array.size) + zlib.crc32(path.encode()) % 7).reshape(
+                array.shape
+            )
+            total += jnp.sum(weights * (array.real + array.imag if jnp.iscomplexobj(array) else array))
+    return total
+
+
+def _place(array: Any, sharding: NamedSharding) -> jax.Array:
+    """Every host holds the whole array, and gives its own devices their parts."""
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(_place(jax.device_get(jax.random.key_data(array)), sharding))
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
