@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import click
 
 _STEPS = 1000
+_ERASE_LINE = "\r\x1b[K"
 
 
 @contextlib.contextmanager
@@ -19,3 +20,9 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
         return
     with click.progressbar(length=_STEPS, label=label, file=sys.stderr, show_eta=False) as bar:
         yield lambda done, total: bar.update(_STEPS * done // max(total, 1) - bar.pos)
+        bar.update(_STEPS - bar.pos)
+
+
+def notify(message: str) -> None:
+    """A line on standard error, above the bar if one is shown."""
+    click.echo(_ERASE_LINE * sys.stderr.isatty() + message, err=True, color=True)

@@ -7,9 +7,8 @@ import difflib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import click
-
 from nnx_codemod.cli.compile import compile_project
+from nnx_codemod.cli.progress import notify
 from nnx_codemod.convert import Options
 from nnx_codemod.plan import make_plan
 from nnx_codemod.project.disk import DiskSources
@@ -38,7 +37,7 @@ def compile_named(
             )
             raise ProjectError(f"--only {name} is ambiguous; give one of {choices}")
         if not linen:
-            click.echo(f"{name} is not a Linen class; it may be converted already.", err=True)
+            notify(f"{name} is not a Linen class; it may be converted already.")
     return conversion
 
 
@@ -51,9 +50,9 @@ def compile_next(sources: DiskSources, options: Options, compiler: Compiler, ste
         chosen.update(report.id for report in step.classes)
         conversion = compiler(_only(sources, options, chosen))
         if any(map(is_converted, conversion.classes)):
-            click.echo(f"Steps left after this one: {len(steps) - number}.", err=True)
+            notify(f"Steps left after this one: {len(steps) - number}.")
             return conversion
-    click.echo("No steps remain.", err=True)
+    notify("No steps remain.")
     return conversion
 
 
