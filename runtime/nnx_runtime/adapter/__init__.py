@@ -1,0 +1,1 @@
+"""A converted NNX class as the Linen module that it used to be."""

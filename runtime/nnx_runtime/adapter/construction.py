@@ -1,0 +1,77 @@
+"""Call an NNX constructor with an adapter's fields."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+from flax import nnx
+
+from nnx_runtime import deferred, internals
+from nnx_runtime.adapter import factories
+from nnx_runtime.migration_data import migration_data
+from nnx_runtime.paths import Layout
+from nnx_runtime.wrapper import binding, storage
+
+
+def construct(
+    cls: type, adapter: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs, wrap: Callable[[nn.Module], Any]
+) -> Any:
+    """`wrap` turns each Linen module among the fields into an NNX module."""
+    data = migration_data(cls)
+    seen: dict[Any, Any] = {}
+
+    def adopt(module: Any) -> Any:
+        is_linen = isinstance(module, nn.Module)
+        identity = internals.instance_id(module) if is_linen else id(module)
+        if identity not in seen:
+            seen[identity] = wrap(module) if is_linen else nnx.clone(module, graph=True)
+        return seen[identity]
+
+    arguments = dict(sizes)
+    for name in data.fields:
+        value = getattr(adapter, name)
+        if name in data.factories:
+            arguments[name] = factories.translate(value, data.factories[name])
+        elif factories.is_partitioned(value):
+            arguments[name] = factories.unboxing(value)
+        else:
+            arguments[name] = binding.map_modules(adopt, value)
+    lenient = any(map(internals.hides_data, arguments.values()))
+    arguments.update(
+        {name: value for name, value in (("rngs", rngs), ("name", adapter.name)) if name in data.parameters}
+    )
+    positional = [
+        arguments.pop(p.name) for p in data.parameters.values() if p.kind is inspect.Parameter.POSITIONAL_ONLY
+    ]
+    with internals.no_linen_parent(), internals.accepting_data(lenient):
+        return cls(*positional, **arguments)
+
+
+def move_to_current_trace(layout: Layout) -> None:
+    """Make a model that was built under `deferring` usable after it."""
+    nodes = [place.module for place in layout.modules] + [place.variable for place in layout.variables]
+    nodes += layout.containers + [vars(place.module).get(storage.PENDING) for place in layout.wrappers]
+    for node in nodes:
+        if node is not None:
+            internals.move_to_current_trace(node)
+    for holder, _ in layout.streams:
+        move_streams(holder)
+
+
+def streams_of(holder: Any) -> list[Any]:
+    return [stream for _, stream in holder.items()] if isinstance(holder, nnx.Rngs) else [holder]
+
+
+def move_streams(holder: Any) -> None:
+    internals.move_to_current_trace(holder)
+    for stream in streams_of(holder):
+        for node in (stream, stream.key, stream.count):
+            internals.move_to_current_trace(node)
+
+
+def compute_constants(layout: Layout) -> None:
+    """Compute the plain arrays that a constructor derived from keys or from variables."""
+    for place, name in layout.traced_constants:
+        if isinstance(value := vars(place.module)[name], deferred.Deferred):
+            vars(place.module)[name] = deferred.force(value)

@@ -1,0 +1,206 @@
+"""Follow one NNX module through a call, to do for it what Linen did."""
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.core import Scope
+
+from nnx_runtime import internals
+from nnx_runtime.paths import ModulePlace
+
+if TYPE_CHECKING:
+    from nnx_runtime.adapter.session import Session
+
+SITE = "linen_site"
+_SOWN = "linen_sown"
+_QUESTIONS: dict[str, Callable[..., bool]] = {
+    "is_initializing": lambda scope: bool(scope.get_flag("initializing", False)),
+    "has_rng": Scope.has_rng,
+    "is_mutable_collection": Scope.is_mutable_collection,
+    "has_variable": Scope.has_variable,
+}
+
+
+def plain_class(cls: type) -> type:
+    """The class that a tracked class stands for."""
+    while "linen_plain_class" in vars(cls):
+        cls = vars(cls)["linen_plain_class"]
+    return cls
+
+
+def _append(items: tuple, item: Any) -> tuple:
+    return (*items, item)
+
+
+def _collection(kind: Any) -> str:
+    return kind if isinstance(kind, str) else nnx.variable_name_from_type(kind, allow_register=True)
+
+
+@functools.cache
+def _tracked_class(cls: Any) -> type:
+    """A module type whose methods go through its site. Copies made by transforms keep both."""
+
+    def tracked(name: str, function: Any) -> Any:
+        @functools.wraps(function)
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            site = vars(self).get(SITE)
+            return site.call(self, name, function, args, kwargs) if site else function(self, *args, **kwargs)
+
+        return method
+
+    def sow(
+        self: Any, variable_type: Any, name: str, value: Any, reduce_fn: Any = None, init_fn: Any = None
+    ) -> bool:
+        return vars(self)[SITE].sow(self, _collection(variable_type), name, value, reduce_fn, init_fn)
+
+    def perturb(self: Any, name: str, value: Any, variable_type: Any = "perturbations") -> Any:
+        return vars(self)[SITE].perturb(_collection(variable_type), name, value)
+
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    namespace: dict[str, Any] = {"linen_plain_class": cls}
+    for name, member in members.items():
+        if inspect.getattr_static(nnx.Module, name, None) is member:
+            namespace.update({name: own for own in (sow, perturb) if own.__name__ == name})
+        elif inspect.isfunction(member) and (name == "__call__" or not name.startswith("__")):
+            namespace[name] = tracked(name, member)
+    return internals.look_alike(cls, namespace)
+
+
+@functools.cache
+def _question(text: str) -> tuple[Callable[..., bool], list[Any]]:
+    match ast.parse(text, mode="eval").body:
+        case ast.Call(func=ast.Name(id=name), args=arguments) if name in _QUESTIONS:
+            return _QUESTIONS[name], [ast.literal_eval(argument) for argument in arguments]
+    raise ValueError(f"linen_flags cannot answer {text!r}.")
+
+
+class Site:
+    def __init__(self, session: "Session", place: ModulePlace, parent: "Site | None"):
+        self.session, self.place, self.parent = session, place, parent
+        self.is_lifted: bool = bool(place.lift or (parent and parent.is_lifted))
+        self.ran = False
+        self.draws_keys = False  # it, or a module below it
+        self._running = False
+        self._sown: dict[tuple[str, str], bool] = {}  # and whether in Linen's default way
+
+    def attach(self) -> None:
+        module = self.place.module
+        for name, text in self.place.data.flags.items():
+            answer, arguments = _question(text)
+            setattr(module, name, answer(self.scope, *arguments))
+        if self.session.initializing and isinstance(module, nnx.BatchNorm):
+            module.axis_name = None
+        vars(module)[SITE] = self
+        object.__setattr__(module, "__class__", _tracked_class(plain_class(type(module))))
+
+    @property
+    def scope(self) -> Scope:
+        return self.session.store.scope(self.place.linen_path)
+
+    def enter(self) -> None:
+        """Note that the module ran, and so did the modules above it."""
+        if not self.ran:
+            self.ran = True
+            if self.parent:
+                self.parent.enter()
+            self.session.count_initializer_keys(self.place.linen_path)
+
+    def call(self, module: Any, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
+        if name == "__call__":
+            self.enter()
+            if isinstance(module, nnx.MultiHeadAttention):
+                function = functools.partial(_attend, function)
+        result = self.as_linen_traced_it(module, function, args, kwargs)
+        capture = self.session.capture
+        # A module that was a function, or shares a scope, has no name under which to capture.
+        own_scope = not self.parent or self.parent.place.linen_path != self.place.linen_path
+        if capture and own_scope and capture(self.session.stand_in(self), name):
+            self.sow(module, "intermediates", name, result, None, None)
+        return result
+
+    def as_linen_traced_it(self, module: Any, function: Any, args: tuple, kwargs: dict) -> Any:
+        if module is self.place.module:
+            self.session.keyring.leave_loops()
+            result = function(module, *args, **kwargs)
+            self.session.keyring.leave_loops()
+            return result
+        if self._running or self.place.lift != "scan" or not (self.draws_keys and self.scope.rngs):
+            return function(module, *args, **kwargs)
+
+        def first_pass() -> None:
+            copy, copied_args = nnx.clone((module, args), graph=True)
+            function(copy, *copied_args, **kwargs)
+
+        # Linen traces the body of a scan twice, and both passes advance its counters.
+        self._running = True
+        try:
+            jax.eval_shape(first_pass)
+            return function(module, *args, **kwargs)
+        finally:
+            self._running = False
+
+    def sow(self, module: Any, collection: str, name: str, value: Any, reduce_fn: Any, init_fn: Any) -> bool:
+        scope = self.scope
+        if not scope.is_mutable_collection(collection):
+            return False
+        self.enter()
+        appends = reduce_fn is None and init_fn is None
+        reduce_fn, init_fn = reduce_fn or _append, init_fn or tuple
+        if module is self.place.module:
+            self.commit()
+            earlier = (
+                scope.get_variable(collection, name) if scope.has_variable(collection, name) else init_fn()
+            )
+            scope.put_variable(collection, name, reduce_fn(earlier, value))
+            return True
+        # Inside a transform, the value leaves as part of the module.
+        attribute = f"{_SOWN}/{collection}/{name}"
+        if attribute in vars(module):
+            earlier = vars(module)[attribute].get_raw_value()
+        elif not appends and not self.is_lifted and scope.has_variable(collection, name):
+            earlier = scope.get_variable(collection, name)
+        else:
+            earlier = init_fn()
+        kind = nnx.variable_type_from_name(collection, allow_register=True)
+        internals.set_data(module, attribute, kind(reduce_fn(earlier, value)))
+        self._sown[collection, name] = appends
+        return True
+
+    def perturb(self, collection: str, name: str, value: Any) -> Any:
+        scope = self.scope
+        if scope.is_mutable_collection(collection) and not scope.has_variable(collection, name):
+            zeros = jax.tree.map(jnp.zeros_like, value)
+            self.sow(self.place.module, collection, name, zeros, lambda _, new: new, None)
+        if collection not in scope.root.variables():
+            return value
+        if not scope.has_variable(collection, name):
+            raise ValueError(f"Perturbation collection {collection} present, but missing variable {name}")
+        return jax.tree.map(jnp.add, value, scope.get_variable(collection, name))
+
+    def commit(self) -> None:
+        """Move what was sown inside transforms to Linen's scope."""
+        for (collection, name), appends in self._sown.items():
+            variable = vars(self.place.module).pop(f"{_SOWN}/{collection}/{name}", None)
+            if variable is not None:
+                value = variable.get_raw_value()
+                value = self.scope.get_variable(collection, name, ()) + value if appends else value
+                self.scope.put_variable(collection, name, value)
+
+
+def _attend(function: Any, layer: nnx.MultiHeadAttention, /, *args: Any, **kwargs: Any) -> Any:
+    """Linen's attention allocates its cache from the first sequence it sees, and does not yet write to it."""
+    decode = layer.decode if kwargs.get("decode") is None else kwargs["decode"]
+    if not decode or layer.cached_key is not None:
+        return function(layer, *args, **kwargs)
+    given = inspect.signature(nnx.MultiHeadAttention.__call__).bind(layer, *args, **kwargs).arguments
+    inputs = given["inputs_q"] if given.get("inputs_k") is None else given["inputs_k"]
+    projection = layer.key
+    dtype = projection.dtype or jnp.result_type(inputs, projection.kernel.dtype)
+    layer.init_cache(inputs.shape, dtype)
+    return function(layer, *args, **{**kwargs, "decode": False})

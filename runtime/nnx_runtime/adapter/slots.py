@@ -1,0 +1,139 @@
+"""Tie one NNX variable to its place in Linen's scope, for the length of a call."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import errors, nnx
+from flax.core import meta
+
+from nnx_runtime import boxes, deferred, internals, places
+from nnx_runtime.absent import Absent
+from nnx_runtime.paths import VariablePlace
+
+if TYPE_CHECKING:
+    from nnx_runtime.adapter.sites import Site
+
+
+@functools.cache
+def _tracked_class(cls: Any) -> type:
+    """A variable type that reports to its slot. Copies made by transforms keep both."""
+
+    def get_value(self: Any, **options: Any) -> Any:
+        self.linen_slot.note_read()
+        return cls.get_value(self, **options)
+
+    def set_value(self: Any, value: Any, **options: Any) -> None:
+        if self.linen_slot.allows_write():
+            cls.set_value(self, value, **options)
+
+    def replace(self: Any, *args: Any, **updates: Any) -> Any:
+        # Another value in the same role, as for tied weights, is no use of this variable.
+        copy = cls.replace(self, *args, **updates)
+        metadata = {key: value for key, value in copy.get_metadata().items() if key != "linen_slot"}
+        return cls.from_metadata(copy.get_raw_value(), metadata)
+
+    return internals.look_alike(cls, {"get_value": get_value, "set_value": set_value, "replace": replace})
+
+
+class Slot:
+    def __init__(self, site: "Site", place: VariablePlace):
+        self.site, self.place, self.variable = site, place, place.variable
+        self.mutable = site.session.store.is_mutable(place.address)
+        self.stored: Any = None  # as Linen holds it, in its box
+        self.bound: Any = None  # as the model got it
+        self.is_new = self.used = self.ignores_writes = False
+        self._error: Callable[[], Exception] | None = None
+        # An initializer that the caller partitioned in Linen's way gives a box.
+        value, metadata = boxes.open_box(self.variable.get_raw_value())
+        internals.set_raw_value(self.variable, value)
+        self.variable.set_metadata(**metadata, linen_slot=self)
+        object.__setattr__(self.variable, "__class__", _tracked_class(type(self.variable)))
+
+    def load(self, stored: Any) -> None:
+        value = boxes.unbox(stored, stacked=self.site.is_lifted)
+        if self.mutable:
+            # NNX would write into a NumPy array, which is the caller's.
+            value = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, value)
+        if isinstance(initial := self.variable.get_raw_value(), deferred.Deferred):
+            initial.assume(value)
+        self.stored, self.bound, self._error = stored, value, None
+        internals.set_raw_value(self.variable, value)
+
+    def initialize(self) -> None:
+        """Compute the initial value. It is stored only if the call turns out to need it."""
+        try:
+            value = deferred.force(self.variable.get_raw_value())
+        except errors.InvalidRngError as error:
+            return self.withhold(functools.partial(type(error), str(error).rpartition(" (http")[0]))
+        self.load(boxes.box(value, self.variable.get_metadata()))
+        self.is_new = True
+
+    def withhold(self, error: Callable[[], Exception] | None = None) -> None:
+        """Leave the variable without a value, so that reading it raises."""
+        self._error = error or self._not_found
+        self.bound = Absent.in_place_of(self.variable.get_raw_value(), f"{self._describe()} has no value.")
+        internals.set_raw_value(self.variable, self.bound)
+
+    def note_read(self) -> None:
+        if self._error:
+            raise self._error()
+        if not self.used:
+            self.used = True
+            self.site.enter()
+
+    def allows_write(self) -> bool:
+        if self.ignores_writes:
+            return False
+        self.note_read()
+        if not self.mutable:
+            raise errors.ModifyScopeVariableError(self.place.collection, *self._name_and_scope())
+        return True
+
+    def commit(self) -> None:
+        current = places.follow(self.site.place.module, self.place.within)
+        replaced = current is not self.variable
+        value = current.get_raw_value() if isinstance(current, nnx.Variable) else current
+        if value is None or isinstance(value, Absent):
+            return
+        if self.is_new:
+            # Linen made a layer's variables when they were needed, and a module's when it ran.
+            on_use = self.site.place.data.is_layer or self.place.on_use
+            if not (self.used or replaced or (self.site.ran and not on_use)):
+                return
+        elif not replaced and (value is self.bound or not self.mutable):
+            return
+        if value is not self.bound:
+            has_box = isinstance(self.stored, meta.AxisMetadata)
+            self.stored, self.bound = self.stored.replace_boxed(value) if has_box else value, value
+        self.site.session.store.put(self.place.address, self.stored)
+        self.is_new = False
+
+    def _name_and_scope(self) -> tuple[str, str]:
+        *scope, name = self.site.session.store.full_path(self.place.linen_path)
+        return name, "/" + "/".join(scope)
+
+    def _describe(self) -> str:
+        return "{0} variable {1!r} in {2!r}".format(self.place.collection, *self._name_and_scope())
+
+    def _not_found(self) -> Exception:
+        collection, (name, scope) = self.place.collection, self._name_and_scope()
+        if self.site.session.store.anchor.is_collection_empty(collection):
+            return errors.ScopeCollectionNotFound(collection, name, scope)
+        if collection == "params":
+            return errors.ScopeParamNotFoundError(name, scope)
+        return errors.ScopeVariableNotFoundError(name, collection, scope)
+
+    def withhold_misshapen(self, given: Any, expected: Any) -> None:
+        self.withhold(lambda: errors.ScopeParamShapeError(*self._name_and_scope(), given, expected))
+
+    def withhold_unsized(self, sizes: list[str]) -> None:
+        self.withhold(
+            lambda: ValueError(
+                f"The shape of the {self._describe()} depends on {' and '.join(sizes)}, which this call does"
+                " not give. Initialise through __call__, or add the method to linen_sizes."
+            )
+        )

@@ -1,0 +1,63 @@
+"""Linen's scopes and variables, addressed by paths from the adapter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax.core import Scope
+
+from nnx_runtime import boxes
+from nnx_runtime.paths import Address, LinenPath
+
+
+class Store:
+    """What lies under `prefix` is in the scope `anchor`. The rest is read from `outside`.
+
+    The prefix is empty, except for a child that is applied to variables of its own.
+    """
+
+    def __init__(self, anchor: Scope, prefix: LinenPath = (), outside: Scope | None = None):
+        self.anchor, self._prefix, self._outside = anchor, prefix, outside
+        # Rewound, so that the names of children are not reserved in the caller's scope.
+        self._scopes = {prefix: anchor.rewound()}
+
+    def holds(self, path: LinenPath) -> bool:
+        return path[: len(self._prefix)] == self._prefix
+
+    def full_path(self, path: LinenPath) -> LinenPath:
+        return self.anchor.path + path[len(self._prefix) :] if self.holds(path) else path
+
+    def scope(self, path: LinenPath) -> Scope:
+        if path not in self._scopes:
+            if not path:
+                variables = self._outside.variables() if self._outside else {}
+                self._scopes[path] = Scope(dict(variables), flags=self.anchor.flags)
+            else:
+                self._scopes[path] = self.scope(path[:-1]).push(path[-1], reuse=True)
+        return self._scopes[path]
+
+    def is_mutable(self, address: Address) -> bool:
+        return self.holds(address[1]) and self.anchor.is_mutable_collection(address[0])
+
+    def get(self, address: Address) -> Any:
+        collection, path = address
+        scope, rest = (self.anchor, path[len(self._prefix) :]) if self.holds(path) else (self.scope(()), path)
+        value = scope.get_variable(collection, rest[0])
+        for name in rest[1:]:
+            value = value.get(name) if isinstance(value, Mapping) else None
+        return value
+
+    def put(self, address: Address, value: Any) -> None:
+        put(self.scope(address[1][:-1]), (address[0], address[1][-1:]), value)
+
+    def contents(self) -> dict[Address, Any]:
+        flat = boxes.flatten(self.anchor.variables())
+        return {(collection, self._prefix + path): value for (collection, path), value in flat.items()}
+
+
+def put(scope: Scope, address: Address, value: Any) -> None:
+    """Store a leaf of `boxes.flatten` at a path below `scope`."""
+    for (collection, path), entry in boxes.entries(address, value):
+        if collection == address[0] or scope.is_mutable_collection(collection):
+            for name in reversed(path[1:]):
+                entry = {name: entry}
+            scope.put_variable(collection, path[0], entry)

@@ -1,0 +1,132 @@
+"""Every use of a private name of Flax, in one place."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import hashlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import flax
+import flax.linen as nn
+import jax
+from flax import nnx
+from flax.linen import module as linen_module
+from flax.nnx import pytreelib, tracers
+
+_accepting_data = contextvars.ContextVar("accepting_data", default=False)
+
+
+def attributes(node: nnx.Pytree) -> dict[str, Any]:
+    """A node's attributes, without the bookkeeping of NNX and `nnx.capture`."""
+    return {name: value for name, value in vars(node).items() if not name.startswith(("_pytree__", "__"))}
+
+
+def set_data(node: nnx.Pytree, name: str, value: Any) -> None:
+    """Set a data attribute, from whatever trace level."""
+    vars(node)[name] = value
+    vars(node)["_pytree__nodes"] = node._pytree__nodes.update({name: True})
+
+
+def set_raw_value(variable: nnx.Variable, value: Any) -> None:
+    """Set a variable's value, from whatever trace level."""
+    object.__setattr__(variable, "_raw_value", value)
+
+
+def can_update(variable: nnx.Variable) -> bool:
+    return variable._can_update
+
+
+def move_to_current_trace(node: nnx.Pytree | nnx.Variable) -> None:
+    """Let an object that was built under another trace be updated under this one."""
+    if isinstance(node, nnx.Variable):
+        object.__setattr__(node, "_trace_state", tracers.TraceState())
+    else:
+        vars(node)["_pytree__state"] = pytreelib.PytreeState()
+
+
+def look_alike(cls: Any, namespace: dict[str, Any]) -> type:
+    """A subclass of an NNX module or variable class that goes by the same name."""
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    options = {"pytree": cls._pytree__is_pytree} if issubclass(cls, nnx.Pytree) else {}
+    return type(cls)(cls.__name__, (cls,), {**names, **namespace}, **options)
+
+
+def hides_data(value: Any) -> bool:
+    """Whether NNX would refuse `value` as an attribute, for the arrays or modules inside it."""
+    if isinstance(value, dataclasses.Field) or nnx.is_data(value):
+        return False
+    return any(map(nnx.is_data, jax.tree.leaves(value, is_leaf=nnx.is_data)))
+
+
+@functools.cache
+def _install_data_gate() -> None:
+    strict = nnx.Pytree._setattr
+
+    def _setattr(self: nnx.Pytree, name: str, value: Any) -> None:
+        if _accepting_data.get() and hides_data(value):
+            value = nnx.data(value)
+        strict(self, name, value)
+
+    nnx.Pytree._setattr = _setattr  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def accepting_data(accept: bool) -> Iterator[None]:
+    """Within this thread and block, store containers of arrays or modules as `nnx.data` unasked.
+
+    NNX has no switch for this, so the first use puts a gate before its check.
+    """
+    if accept:
+        _install_data_gate()
+    token = _accepting_data.set(accept)
+    try:
+        yield
+    finally:
+        _accepting_data.reset(token)
+
+
+@contextlib.contextmanager
+def no_linen_parent() -> Iterator[None]:
+    """Linen modules that are created in this block do not attach to the module that is running."""
+    linen_module._context.module_stack.append(None)
+    try:
+        yield
+    finally:
+        linen_module._context.module_stack.pop()
+
+
+def capture_filter() -> Callable[[nn.Module, str], bool] | None:
+    """The `capture_intermediates` filter of the running `init` or `apply`."""
+    stack = linen_module._context.capture_stack
+    return (stack and stack[-1]) or None
+
+
+def instance_id(module: nn.Module) -> Any:
+    return module._id
+
+
+def autoname_counters(module: nn.Module) -> dict[str, int] | None:
+    """The counters behind `Dense_0`, if `module` is inside a compact method."""
+    return module._state.autoname_cursor if module._state.in_compact_method else None
+
+
+def is_under_construction(module: nn.Module) -> bool:
+    return not module._state.is_initialized
+
+
+def key_hash(suffix: Sequence[str | int]) -> int:
+    """The number that Linen folds into a stream's key for a module path and a count."""
+    digest = hashlib.sha1()
+    for part in suffix:
+        if flax.config.flax_fix_rng_separator:
+            digest.update(b"\0")
+        digest.update(part.encode() if isinstance(part, str) else part.to_bytes((part.bit_length() + 7) // 8))
+    return int.from_bytes(digest.digest()[:4])
+
+
+def is_splitting_rngs(frame: types.FrameType) -> bool:
+    """Whether `frame` belongs to `nnx.split_rngs`."""
+    return frame.f_code.co_name in ("_graph_updates_split_rngs", "_split_stream")

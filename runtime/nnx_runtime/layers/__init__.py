@@ -1,0 +1,1 @@
+"""Layers that compute exactly as Linen's do, where NNX's own differ."""

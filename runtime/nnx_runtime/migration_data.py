@@ -1,0 +1,116 @@
+"""Read the `linen_*` attributes of a converted class (docs/migration-data.md)."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+FORMAT = 1
+
+_ATTENTION_CACHE = dict.fromkeys(("cached_key", "cached_value", "cache_index"), "cache")
+_BUILT_IN: dict[type, dict[str, Any]] = {
+    nnx.LSTMCell: {"linen_names": {"if_": "if"}},
+    nnx.SimpleCell: {"linen_names": {"dense_i": "i", "dense_h": "h"}},
+    nnx.MultiHeadAttention: {"linen_state": _ATTENTION_CACHE},
+}
+_LINEN_CLASS_NAMES: dict[type, str] = {
+    nnx.Linear: "Dense",
+    nnx.LinearGeneral: "DenseGeneral",
+    nnx.MultiHeadAttention: "MultiHeadDotProductAttention",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class MigrationData:
+    owner: type  # the class that defines the constructor
+    parameters: Mapping[str, inspect.Parameter]  # the constructor's, without `self`
+    names: Mapping[str, Any]
+    sizes: Mapping[str, tuple[str, ...]]
+    state: Mapping[str, str]
+    on_use: tuple[str, ...]
+    flags: Mapping[str, str]
+    aliases: Mapping[str, str]
+    factories: Mapping[str, str]
+    lifts: Mapping[str, str]
+    is_layer: bool  # one of Flax's or of this package's
+    linen_class_name: str
+
+    @property
+    def fields(self) -> dict[str, inspect.Parameter]:
+        """The constructor's arguments that were fields of the Linen class."""
+        return {
+            name: parameter
+            for name, parameter in self.parameters.items()
+            if name not in self.sizes and name not in ("rngs", "name", "parent")
+        }
+
+
+def is_library_class(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("flax", "nnx_runtime")
+
+
+def _constructor_owners(cls: type) -> list[type]:
+    """The classes that define `__init__`, apart from those where a decorator wrapped the inherited one."""
+    owners = {
+        inspect.unwrap(vars(base)["__init__"]): base for base in cls.__mro__ if "__init__" in vars(base)
+    }
+    return sorted(owners.values(), key=cls.__mro__.index)
+
+
+def _parameters(owners: list[type]) -> dict[str, inspect.Parameter]:
+    if owners[0] is object:
+        return {}
+    own = list(inspect.signature(vars(owners[0])["__init__"]).parameters.values())[1:]
+    named = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    if any(p.kind is p.VAR_KEYWORD for p in own):
+        for name, inherited in _parameters(owners[1:]).items():
+            named.setdefault(name, inherited.replace(kind=inherited.KEYWORD_ONLY))
+    return named
+
+
+def _default_sizes(cls: type, parameters: Mapping[str, inspect.Parameter]) -> dict[str, tuple[str, ...]]:
+    size = parameters.get("in_features")
+    if size is None or size.kind is not size.KEYWORD_ONLY:
+        return {}
+    call = next((vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None)
+    arguments = list(inspect.signature(call).parameters.values())[1:2] if call else []
+    return {
+        "in_features": tuple(f"{a.name}{'[0]' * (a.kind is a.VAR_POSITIONAL)}.shape[-1]" for a in arguments)
+    }
+
+
+@functools.cache
+def migration_data(cls: type) -> MigrationData:
+    owners = _constructor_owners(cls)
+    declared: dict[str, Any] = {}
+    for base in reversed(cls.__mro__[: cls.__mro__.index(owners[0]) + 1]):
+        declared.update(vars(base))
+    if declared.get("linen_format", FORMAT) != FORMAT:
+        raise ValueError(
+            f"{cls.__qualname__} has migration data of format {declared['linen_format']!r}, and this"
+            f" nnx_runtime reads format {FORMAT}. Upgrade nnx-codemod."
+        )
+    for base, facts in _BUILT_IN.items():
+        if issubclass(cls, base):
+            declared.update({key: {**fact, **declared.get(key, {})} for key, fact in facts.items()})
+    parameters = _parameters(owners)
+    sizes = declared.get("linen_sizes")
+    if sizes is None:
+        sizes = _default_sizes(cls, parameters)
+    return MigrationData(
+        owner=owners[0],
+        parameters=parameters,
+        names=declared.get("linen_names", {}),
+        sizes={name: (rule,) if isinstance(rule, str) else tuple(rule) for name, rule in sizes.items()},
+        state=declared.get("linen_state", {}),
+        on_use=tuple(declared.get("linen_on_use", ())),
+        flags=declared.get("linen_flags", {}),
+        aliases=declared.get("linen_fields", {}),
+        factories=declared.get("linen_factories", {}),
+        lifts=declared.get("linen_lifts", {}),
+        is_layer=is_library_class(owners[0]),
+        linen_class_name=_LINEN_CLASS_NAMES.get(cls, cls.__name__),
+    )

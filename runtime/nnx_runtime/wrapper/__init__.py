@@ -1,0 +1,1 @@
+"""A Linen module inside an NNX model."""

@@ -1,0 +1,153 @@
+"""Run a `LinenToNNX` that is part of a plain NNX model."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+from flax import core, errors, nnx
+
+from nnx_runtime import boxes, deferred, internals, introspection
+from nnx_runtime.absent import MissingWeightError
+from nnx_runtime.paths import Address
+from nnx_runtime.wrapper import binding, fallback, storage
+
+Function = Callable[[nn.Module], Any]
+_TRANSIENT = ["intermediates", "perturbations"]
+_NOT_FOUND = (
+    errors.ScopeCollectionNotFound,
+    errors.ScopeParamNotFoundError,
+    errors.ScopeVariableNotFoundError,
+)
+
+
+@dataclasses.dataclass
+class DryRun:
+    """The state of `lazy_init`. Wrappers are known by a `linen_token`, which survives transforms."""
+
+    trace: Any
+    wrappers: dict[int, Any]
+    reached: set[int] = dataclasses.field(default_factory=set)
+    shared_params: dict[int, dict[Address, Any]] = dataclasses.field(default_factory=dict)
+
+
+dry_run: contextvars.ContextVar[DryRun | None] = contextvars.ContextVar("dry_run", default=None)
+
+
+def not_initialized(module: nn.Module) -> str:
+    return (
+        f"LinenToNNX({type(module).__name__}) has no variables for this call. Run"
+        " nnx_runtime.lazy_init(model, *example_inputs) so that it reaches the call, or load_linen_variables."
+    )
+
+
+def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
+    values = storage.read(wrapper)
+    state, token = dry_run.get(), vars(wrapper).get("linen_token")
+    if state and token in state.wrappers:
+        return _initialize(wrapper, fields, function, state, token)
+    if not storage.is_initialized(wrapper) and introspection.is_probing_shapes():
+        scope = core.bind({}, {"params": jax.random.key(0)}, True, {"initializing": True})
+        return function(binding.bind(wrapper.linen_module, scope, fields))
+    captures = {type(capture) for capture in vars(wrapper).get("__captures__", ())}
+    frozen = ["params", "params_axes", "perturbations"]
+    frozen += ["intermediates"] * (nnx.Intermediate not in captures)
+    frozen += ["batch_stats"] * bool(dict(wrapper.linen_mode).get("use_running_average"))
+    mutable = core.DenyList(frozen) if storage.is_initialized(wrapper) else False
+    try:
+        result, changed, drawn = _apply(wrapper, fields, function, values, mutable)
+    except _NOT_FOUND as error:
+        raise MissingWeightError(not_initialized(wrapper.linen_module)) from error
+    _advance(wrapper.linen_rngs, drawn)
+    for address, value in list(changed.items()):
+        collection, path = address
+        if nnx.variable_type_from_name(collection, allow_register=True) in captures and type(value) is tuple:
+            for item in changed.pop(address):
+                nnx.Module.sow(wrapper, collection, "/".join(path), item)
+    storage.write(wrapper, changed)
+    return result
+
+
+def _initialize(
+    wrapper: Any, fields: Mapping[str, Any], function: Function, state: DryRun, token: Any
+) -> Any:
+    state.reached.add(token)
+    original, mutable = state.wrappers[token], core.DenyList(_TRANSIENT)
+    values = {**state.shared_params.get(token, {}), **storage.read(wrapper)}
+    if deferred.current_trace() is not state.trace and not _is_stacked(original):
+        # Weights that all steps of a scan share cannot be created inside it.
+        def new_params() -> dict[Address, Any]:
+            changed = _apply(original, fields, function, values, mutable, initializing=True)[1]
+            return {at: value for at, value in changed.items() if at[0] == "params" and at not in values}
+
+        created = deferred.evaluate_apart(new_params, trace=state.trace, known=original) or {}
+        state.shared_params.setdefault(token, {}).update(created)
+        values.update(created)
+    result, changed, _ = _apply(wrapper, fields, function, values, mutable, initializing=True)
+    changed = {at: value for at, value in changed.items() if at[0] != "params" or at not in values}
+    storage.write(wrapper, changed, any_trace=True)
+    return result
+
+
+def _is_stacked(wrapper: Any) -> bool:
+    return any(stream.key.ndim for _, stream in (wrapper.linen_rngs or {}).items())
+
+
+def _apply(
+    wrapper: Any,
+    fields: Mapping[str, Any],
+    function: Function,
+    values: Mapping[Address, Any],
+    mutable: Any,
+    *,
+    initializing: bool = False,
+) -> tuple[Any, dict[Address, Any], set[str]]:
+    """The result, the variables that changed, and the streams that gave keys."""
+    streams = dict(wrapper.linen_rngs.items()) if wrapper.linen_rngs is not None else {}
+    sources = {name: name for name in streams if name != "default"}
+    # Linen gives an unknown stream the keys of `params`, and NNX those of `default`.
+    if "default" in streams and not (initializing and "params" in streams):
+        sources["params"] = "default"
+    module = wrapper.linen_module
+    if module.scope is None:
+        module = binding.with_mode(module, dict(wrapper.linen_mode))
+    while True:
+        keys = {name: _next_key(streams[source], name) for name, source in sources.items()}
+        scope = core.bind(boxes.nest(values), keys, mutable, {"initializing": initializing})
+        try:
+            with fallback.watching(scope) if "default" in streams else contextlib.nullcontext():
+                with internals.no_linen_parent():
+                    result = function(binding.bind(module, scope, fields))
+            break
+        except fallback.StreamNeeded as needed:
+            sources[needed.name] = "default"
+    changed = storage.changes(values, boxes.flatten(scope.mutable_variables()))
+    for address, value in changed.items():
+        earlier = values.get(address)
+        if type(value) is tuple and type(earlier) is tuple and len(value) > len(earlier):
+            changed[address] = value[len(earlier) :]  # what `sow` added in this call
+    return result, changed, {sources[name] for name in _drawn(scope.rng_counters)}
+
+
+def _next_key(stream: nnx.RngStream, name: str) -> jax.Array:
+    """The key that `stream` gives next, without advancing it."""
+    key = jax.random.fold_in(stream.key[...], stream.count[...])
+    return key if name in (stream.tag, "params") else jax.random.fold_in(key, internals.key_hash([name]))
+
+
+def _drawn(counters: Mapping[Any, Any]) -> set[str]:
+    names = set()
+    for name, count in counters.items():
+        if isinstance(count, Mapping):
+            names |= _drawn(count)
+        elif count:
+            names.add(name)
+    return names
+
+
+def _advance(rngs: Any, names: set[str]) -> None:
+    for name in names:
+        rngs[name].count[...] += 1
