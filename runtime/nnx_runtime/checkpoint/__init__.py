@@ -1,0 +1,6 @@
+"""Move checkpoints between the Linen and NNX layouts. `nnx-codemod checkpoint` runs this package."""
+
+from nnx_runtime.checkpoint.train_state import load_train_state
+from nnx_runtime.checkpoint.tree import CheckpointError
+
+__all__ = ["CheckpointError", "load_train_state"]

@@ -1,0 +1,67 @@
+"""Import the user's function and build its model without allocating weights."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import traceback
+from collections.abc import Callable, Collection
+from operator import attrgetter
+from typing import Any
+
+from flax import nnx
+
+from nnx_runtime.checkpoint.model import Model
+from nnx_runtime.checkpoint.tree import CheckpointError
+
+
+def load_model(reference: str, without: Collection[str] = ()) -> Model:
+    module_name, _, name = reference.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise CheckpointError(
+                f"--model {reference}: no module {error.name} in the current directory or on PYTHONPATH"
+            ) from error
+        raise _failure(f"--model {reference}: importing {module_name} failed", error) from error
+    try:
+        function = attrgetter(name)(module)
+    except AttributeError as error:
+        raise CheckpointError(f"--model {reference}: {module_name} has no {name}") from error
+    if not callable(function) or isinstance(function, nnx.Module):
+        raise CheckpointError(f"--model {reference}: must be a function that builds the model")
+    return build_model(function, reference, without)
+
+
+def build_model(function: Callable[..., Any], reference: str, without: Collection[str] = ()) -> Model:
+    def build() -> tuple[Any, Any]:
+        # The metaclass of a module hides its constructor's signature.
+        called = function.__init__ if inspect.isclass(function) else function
+        takes_rngs = "rngs" in inspect.signature(called).parameters
+        result = function(rngs=nnx.Rngs(0)) if takes_rngs else function()
+        model, optimizer = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        if not isinstance(model, nnx.Module) or not isinstance(optimizer, nnx.Optimizer | None):
+            raise CheckpointError(
+                f"--model {reference}: returned a {type(result).__name__}, "
+                "not an nnx.Module or a pair of one and its nnx.Optimizer"
+            )
+        return model, optimizer
+
+    try:
+        # Annotated variables would otherwise need the mesh of the training run.
+        with nnx.use_eager_sharding(False):
+            model, optimizer = nnx.eval_shape(build, graph=True)
+        return Model.of(model, optimizer, without)
+    except CheckpointError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _failure(f"--model {reference}: building the model failed", error) from error
+
+
+def _failure(heading: str, error: BaseException) -> CheckpointError:
+    """The fault is in the user's code, so they need its traceback."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = [index for index, frame in enumerate(report.stack) if frame.filename == __file__]
+    del report.stack[: ours[-1] + 1]
+    return CheckpointError(f"{heading}:\n{''.join(report.format(chain=False)).rstrip()}")

@@ -1,0 +1,94 @@
+"""A directory of Orbax checkpoints: one tree, the items of one step, or all the steps of a manager."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nnx_runtime.checkpoint.orbax_item import RECORD, Item, is_item
+from nnx_runtime.checkpoint.sources import Advance, Snapshot, reading
+from nnx_runtime.checkpoint.tree import CheckpointError, Stored, Style, Tree
+
+_STEP_METADATA = "_CHECKPOINT_METADATA"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+
+
+class OrbaxDirectory:
+    snapshots: Sequence[Snapshot]
+
+    def __init__(self, path: Path):
+        self.path = path
+        self.notes: list[str] = []
+        self._steps: dict[Path, list[Item]] = {}
+        self._others: list[Path] = []  # directories come before their contents
+        self._links: dict[Path, str] = {}
+        if _UNFINISHED in path.resolve().name:
+            raise CheckpointError(f"{path}: Orbax did not finish saving this checkpoint")
+        with reading(path, "an Orbax checkpoint"):
+            self._scan(path)
+        if not self._steps:
+            raise CheckpointError(
+                f"{path}: no Orbax checkpoint in this directory. For another format, name the file itself"
+            )
+        self.snapshots = [_snapshot(step, items) for step, items in self._steps.items()]
+        self.size = sum(item.size for items in self._steps.values() for item in items)
+
+    def _scan(self, directory: Path) -> None:
+        if is_item(directory):
+            alone = directory == self.path or (directory / _STEP_METADATA).exists()
+            # Before Orbax marked steps with a file, only their number told them from items.
+            alone |= directory.name[-1:].isdigit() and not (directory.parent / _STEP_METADATA).exists()
+            self._steps.setdefault(directory if alone else directory.parent, []).append(Item(directory))
+            return
+        self._others.append(directory)
+        for path in sorted(directory.iterdir()):
+            if _UNFINISHED in path.name:
+                self.notes.append(f"left out {path}, which Orbax did not finish saving")
+            elif path.is_symlink() and path.resolve().is_relative_to(self.path.resolve()):
+                self._links[path] = os.path.relpath(path.resolve(), directory.resolve())
+            elif path.is_dir():
+                self._scan(path)
+            else:
+                self._others.append(path)
+
+    def record_path(self, snapshot: Snapshot, root: Path) -> Path:
+        return root / self._steps[snapshot.path][0].path.relative_to(self.path) / RECORD
+
+    def write(self, destination: Path, snapshots: Sequence[Snapshot], advance: Advance) -> None:
+        def moved(path: Path) -> Path:
+            return destination / path.relative_to(self.path)
+
+        for path in self._others:
+            if path.is_dir():
+                moved(path).mkdir()
+            else:
+                shutil.copyfile(path, moved(path))
+        for path, target in self._links.items():
+            moved(path).symlink_to(target)
+        for snapshot in snapshots:
+            for item in self._steps[snapshot.path]:
+                tree = _of_item(snapshot.tree, item.path.name) if snapshot.style.itemised else snapshot.tree
+                item.write(moved(item.path), tree, advance)
+
+
+def _snapshot(step: Path, items: list[Item]) -> Snapshot:
+    """The items of a step are converted as one tree, since `params` and `batch_stats` may be saved apart."""
+    if len(items) == 1:
+        return Snapshot(step, items[0].tree, Style(boxed=True))
+    tree: Tree = {}
+    for item in items:
+        name = item.path.name
+        for path, leaf in item.tree.items():
+            tree[name, *path] = replace(leaf, origin=(name, *path)) if isinstance(leaf, Stored) else leaf
+    return Snapshot(step, tree, Style(boxed=True, itemised=True))
+
+
+def _of_item(tree: Tree, name: str) -> Tree:
+    return {
+        path[1:]: replace(leaf, origin=leaf.origin[1:]) if isinstance(leaf, Stored) else leaf
+        for path, leaf in tree.items()
+        if path[0] == name
+    }
