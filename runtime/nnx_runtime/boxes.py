@@ -22,7 +22,7 @@ class _WithAxes(nn.LogicallyPartitioned):
         return partitioning.with_sharding_constraint(self.value, self.get_partition_spec())
 
 
-_BOX_TYPES = {"logical": nn.LogicallyPartitioned, "axes": _WithAxes}
+_BOX_TYPES: dict[str, type] = {"logical": nn.LogicallyPartitioned, "axes": _WithAxes}
 _BOX_NAMES = {box_type: name for name, box_type in _BOX_TYPES.items()}
 
 
@@ -43,7 +43,11 @@ def open_box(value: Any) -> tuple[Any, dict[str, Any]]:
     """The bare value, and the metadata from which `box` restores the box."""
     if not isinstance(value, nn.Partitioned):
         return value, {}
-    metadata = {"out_sharding": tuple(value.names), "mesh": value.mesh, "eager_sharding": False}
+    metadata: dict[str, Any] = {
+        "out_sharding": tuple(value.names),
+        "mesh": value.mesh,
+        "eager_sharding": False,
+    }
     if type(value) is not nn.Partitioned:
         metadata["linen_meta_type"] = _BOX_NAMES.get(type(value), type(value))
     if rules := getattr(value, "rules", None):

@@ -13,6 +13,7 @@ import flax
 import flax.linen as nn
 import jax
 from flax import nnx
+from flax.linen import kw_only_dataclasses
 from flax.linen import module as linen_module
 from flax.nnx import pytreelib, tracers
 
@@ -102,6 +103,10 @@ def capture_filter() -> Callable[[nn.Module, str], bool] | None:
     """The `capture_intermediates` filter of the running `init` or `apply`."""
     stack = linen_module._context.capture_stack
     return (stack and stack[-1]) or None
+
+
+# The metadata by which Linen knows a keyword-only field.
+KEYWORD_ONLY = {kw_only_dataclasses.KW_ONLY: True}
 
 
 def instance_id(module: nn.Module) -> Any:

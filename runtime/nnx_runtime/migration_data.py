@@ -71,19 +71,25 @@ def _parameters(owners: list[type]) -> dict[str, inspect.Parameter]:
     return named
 
 
-def _default_sizes(cls: type, parameters: Mapping[str, inspect.Parameter]) -> dict[str, tuple[str, ...]]:
+def _default_sizes(
+    classes: tuple[type, ...], parameters: Mapping[str, inspect.Parameter]
+) -> dict[str, tuple[str, ...]]:
     size = parameters.get("in_features")
     if size is None or size.kind is not size.KEYWORD_ONLY:
         return {}
-    call = next((vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None)
+    call = next((vars(base)["__call__"] for base in classes if "__call__" in vars(base)), None)
     arguments = list(inspect.signature(call).parameters.values())[1:2] if call else []
     return {
         "in_features": tuple(f"{a.name}{'[0]' * (a.kind is a.VAR_POSITIONAL)}.shape[-1]" for a in arguments)
     }
 
 
-@functools.cache
 def migration_data(cls: type) -> MigrationData:
+    return _read(cls)
+
+
+@functools.cache
+def _read(cls: type) -> MigrationData:
     owners = _constructor_owners(cls)
     declared: dict[str, Any] = {}
     for base in reversed(cls.__mro__[: cls.__mro__.index(owners[0]) + 1]):
@@ -99,7 +105,7 @@ def migration_data(cls: type) -> MigrationData:
     parameters = _parameters(owners)
     sizes = declared.get("linen_sizes")
     if sizes is None:
-        sizes = _default_sizes(cls, parameters)
+        sizes = _default_sizes((*owners[0].__mro__, *cls.__mro__), parameters)
     return MigrationData(
         owner=owners[0],
         parameters=parameters,

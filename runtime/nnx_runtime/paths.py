@@ -235,7 +235,7 @@ def _identity(found: Any) -> tuple[str, str | None]:
 
 def state_paths(model: nnx.Module) -> dict[int, Path]:
     """For the `id` of each module and variable, the path under which `nnx.state(model)` lists it."""
-    paths: dict[int, Path] = {}
+    paths: dict[int, Any] = {}
     for path, node in nnx.iter_graph(model, graph=True):
         if isinstance(node, (nnx.Variable, nnx.Pytree)):
             paths.setdefault(id(node), tuple(path))

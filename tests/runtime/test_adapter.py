@@ -77,7 +77,7 @@ def test_callers_numpy_arrays_are_not_written_to(variables):
 
 def test_missing_mutable_collection_is_initialised(variables):
     arguments = {"params": variables["params"]}, x, True
-    options = dict(rngs=DROPOUT, mutable=["batch_stats"])
+    options = {"rngs": DROPOUT, "mutable": ["batch_stats"]}
     assert_same(block.apply(*arguments, **options), Block(4).apply(*arguments, **options))
 
 
@@ -239,7 +239,7 @@ def test_attention_cache_and_dropout():
 
     class Twin(nnx.Module):
         def __init__(self, *, in_features, rngs):
-            options = dict(decode=True, dropout_rate=0.5, deterministic=False)
+            options = {"decode": True, "dropout_rate": 0.5, "deterministic": False}
             self.attention = nnx.MultiHeadAttention(2, in_features, **options, rngs=rngs)
 
         def __call__(self, x):

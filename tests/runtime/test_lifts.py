@@ -163,13 +163,13 @@ def test_remat_called_twice(make):
 @pytest.mark.parametrize(
     ("transform", "call", "options"),
     [
-        (nn.scan, over_rows, dict(variable_axes={"params": 0}, split_rngs=SPLIT)),
+        (nn.scan, over_rows, {"variable_axes": {"params": 0}, "split_rngs": SPLIT}),
         (
             nn.scan,
             over_rows,
-            dict(variable_broadcast="params", split_rngs={"params": False, "dropout": True}),
+            {"variable_broadcast": "params", "split_rngs": {"params": False, "dropout": True}},
         ),
-        (nn.vmap, lambda layer, x: layer(x, x), dict(variable_axes={"params": 0}, split_rngs=SPLIT)),
+        (nn.vmap, lambda layer, x: layer(x, x), {"variable_axes": {"params": 0}, "split_rngs": SPLIT}),
         (nn.remat, lambda layer, x: layer(*layer(x, x)), {}),
         (nn.jit, lambda layer, x: layer(x, x), {}),
     ],

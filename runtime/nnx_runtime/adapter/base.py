@@ -32,8 +32,8 @@ class Adapter(nn.Module):
                     return getattr(self, field)
             if name in self.__dataclass_fields__ or not introspection.may_assign(self.nnx_class, name):
                 raise
-            if self.scope is not None:
-                return calls.read_attribute(self, (name,), lambda: Store(self.scope))
+            if (scope := self.scope) is not None:
+                return calls.read_attribute(self, (name,), lambda: Store(scope))
             found = _unbound_attributes(self)
             if name not in found:
                 raise

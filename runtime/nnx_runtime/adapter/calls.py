@@ -111,7 +111,8 @@ def _as_linen(session: Session, module: nnx.Module) -> Any:
     if isinstance(module, LinenToNNX):
         return binding.bind(module.linen_module, site.scope.rewound(), {})
     origin = _Origin(session.adapter, place.path, place.linen_path, plain_class(type(module)))
-    return ChildView(origin, parent=site.scope.rewound(), name=site.scope.name)
+    scope: Any = site.scope.rewound()
+    return ChildView(origin, parent=scope, name=site.scope.name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

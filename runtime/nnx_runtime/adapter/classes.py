@@ -108,7 +108,7 @@ def _adapter_class(cls: type) -> type:
         __module__=__name__,
         __qualname__=f"{cls.__module__}:{cls.__qualname__}".replace(".", "/"),
     )
-    if issubclass(cls, typing.Generic):  # type: ignore[arg-type]
+    if issubclass(cls, typing.Generic):
         namespace["__class_getitem__"] = classmethod(lambda adapter_class, _: adapter_class)
     adapter_class: Any = types.new_class(
         cls.__name__, tuple(bases), exec_body=lambda body: body.update(namespace)
@@ -147,7 +147,9 @@ def _extends_fields(cls: type, base: type) -> bool:
 def _fields(cls: type) -> dict[str, Any]:
     fields: dict[str, Any] = {"__annotations__": {}}
     for name, parameter in migration_data(cls).fields.items():
-        default, options = parameter.default, dict[str, Any](kw_only=parameter.kind is parameter.KEYWORD_ONLY)
+        default, options = parameter.default, dict[str, Any]()
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            options.update(kw_only=True, metadata=internals.KEYWORD_ONLY)
         if type(default).__hash__ is None or hasattr(type(default), "__set__"):
             options["default_factory"] = functools.partial(lambda value: value, default)
         elif default is not parameter.empty:
@@ -160,11 +162,11 @@ def _fields(cls: type) -> dict[str, Any]:
 
 
 def _members(cls: type, inherited: list[type]) -> dict[str, Any]:
-    members = {}
+    members: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         if base not in nnx.Module.__mro__ and base not in (typing.Generic, typing.Protocol):
             members.update(vars(base))
-    namespace = {}
+    namespace: dict[str, Any] = {}
     for name, member in members.items():
         if any(inspect.getattr_static(base, name, namespace) is member for base in inherited):
             continue

@@ -45,6 +45,7 @@ class Draw:
     name: str
     splits: int
     steps: int  # Linen also counted the parameters before it whose initializers take no key
+    used: bool = False
 
 
 @dataclasses.dataclass(eq=False)

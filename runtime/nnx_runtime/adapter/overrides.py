@@ -72,7 +72,7 @@ def delegating_to(session: Any) -> Iterator[type]:
     """Gives the class to build for the session's adapter."""
     token = _building.set(session)
     try:
-        yield _model_class(type(session.adapter))
+        yield _model_class(session.adapter.__class__)
     finally:
         _building.reset(token)
 

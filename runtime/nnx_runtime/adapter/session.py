@@ -203,6 +203,7 @@ class Session:
         path = self._site_of(draw).place.linen_path
         scope = self.store.scope(path)
         name = keys.stream_name(scope, draw.name)
+        draw.used = True
         draws, total, passes = self._plan(path, name)
         start = scope.rng_counters[name]
         if name == "params" and path in self._has_params:
@@ -216,8 +217,9 @@ class Session:
             scope = self.store.scope(path)
             for name in scope.rngs:
                 if name != "params" or path not in self._has_params:
-                    _, total, passes = self._plan(path, name)
-                    scope.rng_counters[name] += total * passes
+                    draws, total, passes = self._plan(path, name)
+                    unused = sum(draw.name != "params" and not draw.used for draw in draws)
+                    scope.rng_counters[name] += (total - unused) * passes
             del self._new[path]
 
     def stand_in(self, site: Site) -> nn.Module:

@@ -66,7 +66,8 @@ def _tracked_class(cls: Any) -> type:
     namespace: dict[str, Any] = {"linen_plain_class": cls}
     for name, member in members.items():
         if inspect.getattr_static(nnx.Module, name, None) is member:
-            namespace.update({name: own for own in (sow, perturb) if own.__name__ == name})
+            if name in ("sow", "perturb"):
+                namespace[name] = sow if name == "sow" else perturb
         elif inspect.isfunction(member) and (name == "__call__" or not name.startswith("__")):
             namespace[name] = tracked(name, member)
     return internals.look_alike(cls, namespace)

@@ -51,7 +51,7 @@ class Slot:
         value, metadata = boxes.open_box(self.variable.get_raw_value())
         internals.set_raw_value(self.variable, value)
         self.variable.set_metadata(**metadata, linen_slot=self)
-        object.__setattr__(self.variable, "__class__", _tracked_class(type(self.variable)))
+        object.__setattr__(self.variable, "__class__", _tracked_class(self.variable.type))
 
     def load(self, stored: Any) -> None:
         value = boxes.unbox(stored, stacked=self.site.is_lifted)
@@ -117,7 +117,8 @@ class Slot:
         return name, "/" + "/".join(scope)
 
     def _describe(self) -> str:
-        return "{0} variable {1!r} in {2!r}".format(self.place.collection, *self._name_and_scope())
+        name, scope = self._name_and_scope()
+        return f"{self.place.collection} variable {name!r} in {scope!r}"
 
     def _not_found(self) -> Exception:
         collection, (name, scope) = self.place.collection, self._name_and_scope()

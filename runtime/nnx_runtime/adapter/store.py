@@ -29,7 +29,7 @@ class Store:
     def scope(self, path: LinenPath) -> Scope:
         if path not in self._scopes:
             if not path:
-                variables = self._outside.variables() if self._outside else {}
+                variables: Any = self._outside.variables() if self._outside else {}
                 self._scopes[path] = Scope(dict(variables), flags=self.anchor.flags)
             else:
                 self._scopes[path] = self.scope(path[:-1]).push(path[-1], reuse=True)

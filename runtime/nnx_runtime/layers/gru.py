@@ -49,23 +49,22 @@ class GRUCell(nnx.RNNCellBase):
         self.iz, self.hz = from_input(), from_carry(use_bias=False)
         self.in_, self.hn = from_input(), from_carry()
 
-    def __call__(self, carry: jax.Array, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:  # type: ignore[override]
+    def __call__(self, carry: jax.Array, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
         reset = self.gate_fn(self.ir(inputs) + self.hr(carry))
         update = self.gate_fn(self.iz(inputs) + self.hz(carry))
         new = self.activation_fn(self.in_(inputs) + reset * self.hn(carry))
         carry = (1.0 - update) * new + update * carry
         return carry, carry
 
-    def initialize_carry(  # type: ignore[override]
+    def initialize_carry(
         self,
         input_shape: tuple[int, ...],
         rngs: nnx.Rngs | nnx.RngStream | jax.Array | None = None,
         carry_init: Initializer | None = None,
     ) -> jax.Array:
         """The first carry. `rngs` may also be a key, and is needed only for a random `carry_init`."""
-        if isinstance(rngs, nnx.Rngs):
-            rngs = rngs.carry
-        key = jax.random.key(0) if rngs is None else rngs() if isinstance(rngs, nnx.RngStream) else rngs
+        key: Any = rngs.carry if isinstance(rngs, nnx.Rngs) else rngs
+        key = jax.random.key(0) if key is None else key() if isinstance(key, nnx.RngStream) else key
         return (carry_init or self.carry_init)(
             key, (*input_shape[:-1], self.hidden_features), self.param_dtype
         )

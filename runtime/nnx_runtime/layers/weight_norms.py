@@ -1,5 +1,6 @@
-"""Weight and spectral normalisation that leave the stored weights alone."""
+"""Weight and spectral normalisation that leave the stored weights alone when called."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from flax.nnx.nn import dtypes
 from flax.typing import Dtype, Initializer
 
 from nnx_runtime import places
+from nnx_runtime.adapter.keys import LinenRngs
 from nnx_runtime.paths import Layout
 
 
@@ -29,19 +31,39 @@ def _weights(layer: nnx.Module) -> Iterator[tuple[str, places.Path, nnx.Variable
             yield "/".join(place.linen_path), place.path, place.variable
 
 
-def _with_weights(
-    layer: nnx.Module, paths: Sequence[tuple[str, places.Path]], change: Callable[..., Any]
-) -> Any:
-    """A copy of `layer` with changed weights, which shares all its other variables."""
-    changed = {}
-    for name, path in paths:
-        variable = places.follow(layer, path)
-        changed[id(variable)] = variable.replace(change(name, jnp.asarray(variable.get_value())))
-    graphdef, state = nnx.split(layer, graph=True)
-    return nnx.merge(graphdef, nnx.map_state(lambda _, variable: changed.get(id(variable), variable), state))
+class _Reparameterized(nnx.Module):
+    """Linen's `init` stores the normalised weights. After that, calls leave them alone."""
+
+    layer_instance: Any
+    paths: tuple[tuple[str, places.Path], ...]
+    initializing = False
+
+    def _start(self, normalize: Callable[[str, jax.Array], jax.Array], rngs: nnx.Rngs) -> None:
+        # Through the adapter, it is the call in `init` that does this.
+        if not isinstance(rngs, LinenRngs):
+            for variable, value in self._normalized(normalize):
+                variable.set_value(value)
+
+    def _normalized(self, normalize: Callable[[str, jax.Array], jax.Array]) -> list[tuple[Any, jax.Array]]:
+        variables = [(name, places.follow(self.layer_instance, path)) for name, path in self.paths]
+        return [
+            (variable, normalize(name, jnp.asarray(variable.get_value()))) for name, variable in variables
+        ]
+
+    def _layer(self, normalize: Callable[[str, jax.Array], jax.Array]) -> Any:
+        """A copy of the layer with normalised weights, which shares all its other variables."""
+        changed = {}
+        for variable, value in self._normalized(normalize):
+            changed[id(variable)] = variable.replace(value)
+            if self.initializing:
+                variable.set_value(value)
+        graphdef, state = nnx.split(self.layer_instance, graph=True)
+        return nnx.merge(
+            graphdef, nnx.map_state(lambda _, variable: changed.get(id(variable), variable), state)
+        )
 
 
-class WeightNorm(nnx.Module):
+class WeightNorm(_Reparameterized):
     """Calls `layer` with each kernel scaled to a learnt norm."""
 
     def __init__(
@@ -71,9 +93,10 @@ class WeightNorm(nnx.Module):
             shape = tuple(weight.get_raw_value().shape[axis] for axis in self._kept(weight.ndim))
             scales[name] = nnx.Param(scale_init(rngs.params(), shape, param_dtype))
         self.scales = nnx.data(scales)
+        self._start(self._normalize, rngs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _with_weights(self.layer_instance, self.paths, self._normalize)(*args, **kwargs)
+        return self._layer(self._normalize)(*args, **kwargs)
 
     def _kept(self, ndim: int) -> list[int]:
         return sorted({axis % ndim for axis in self.feature_axes})
@@ -90,8 +113,10 @@ class WeightNorm(nnx.Module):
     def linen_variable_name(within: places.Path) -> str:
         return f"{within[1]}/scale"
 
+    linen_flags = {"initializing": "is_initializing()"}
 
-class SpectralNorm(nnx.Module):
+
+class SpectralNorm(_Reparameterized):
     """Calls `layer` with each matrix divided by an estimate of its largest singular value."""
 
     def __init__(
@@ -121,14 +146,12 @@ class SpectralNorm(nnx.Module):
             u[name] = statistic(jax.random.normal(rngs.params(), shape, param_dtype))
             sigma[name] = statistic(jnp.ones((), param_dtype))
         self.u, self.sigma = nnx.data(u), nnx.data(sigma)
+        self._start(self._normalize, rngs)
 
     def __call__(self, /, *args: Any, update_stats: bool, **kwargs: Any) -> Any:
-        def normalize(name: str, weight: jax.Array) -> jax.Array:
-            return self._normalize(name, weight, update_stats)
+        return self._layer(functools.partial(self._normalize, update_stats=update_stats))(*args, **kwargs)
 
-        return _with_weights(self.layer_instance, self.paths, normalize)(*args, **kwargs)
-
-    def _normalize(self, name: str, weight: jax.Array, update_stats: bool) -> jax.Array:
+    def _normalize(self, name: str, weight: jax.Array, update_stats: bool = False) -> jax.Array:
         matrix = weight.reshape(-1, weight.shape[-1])
         u = self.u[name][...]
         for _ in range(self.n_steps):
@@ -145,3 +168,5 @@ class SpectralNorm(nnx.Module):
     @staticmethod
     def linen_variable_name(within: places.Path) -> str:
         return f"{within[1]}/{within[0]}"
+
+    linen_flags = {"initializing": "is_initializing()"}

@@ -30,7 +30,7 @@ def map_modules(function: Callable[[Any], Any], value: Any) -> Any:
         return FrozenDict(mapped) if isinstance(value, FrozenDict) else mapped
     if isinstance(value, (list, nnx.List)) or type(value) is tuple:
         return tuple(mapped.values())
-    return value._replace(**mapped) if isinstance(value, tuple) else dataclasses.replace(value, **mapped)
+    return type(value)(**mapped) if isinstance(value, tuple) else dataclasses.replace(value, **mapped)
 
 
 def descend(scope: Scope, path: tuple[str, ...]) -> Scope:

@@ -63,6 +63,11 @@ class LinenToNNX(nnx.Module, metaclass=_PassThrough):
         else:
             setattr(self, storage.PENDING, nnx.Param(Absent(standalone.not_initialized(module))))
 
+    @staticmethod
+    def of(value: Any, rngs: nnx.Rngs | None = None) -> Any:
+        """`value` wrapped, if it is a Linen module. Anything else is returned as it is."""
+        return LinenToNNX(value, rngs) if isinstance(value, nn.Module) else value
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.linen_run({}, lambda module: module(*args, **kwargs))
 

@@ -117,10 +117,10 @@ def _apply(
     while True:
         keys = {name: _next_key(streams[source], name) for name, source in sources.items()}
         scope = core.bind(boxes.nest(values), keys, mutable, {"initializing": initializing})
+        watch = fallback.watching(scope) if "default" in streams else contextlib.nullcontext()
         try:
-            with fallback.watching(scope) if "default" in streams else contextlib.nullcontext():
-                with internals.no_linen_parent():
-                    result = function(binding.bind(module, scope, fields))
+            with watch, internals.no_linen_parent():
+                result = function(binding.bind(module, scope, fields))
             break
         except fallback.StreamNeeded as needed:
             sources[needed.name] = "default"
