@@ -16,6 +16,8 @@ from nnx_codemod.project.sources import ProjectError
 FORMAT = 1
 FILE = "recording.json"
 MAX_DEPTH = 40
+#: Where a case can come from, the most trusted first.
+ORIGINS = ("recording", "source", "guess")
 
 #: An encoded Python value: a JSON scalar, or an object whose "kind" is a key of `KINDS`.
 Value = Any
@@ -38,11 +40,12 @@ class Case:
     args: list[Value]
     kwargs: dict[str, Value]
     import_paths: list[str]
+    #: For a class that is defined inside a function, the variables of that function which its methods use.
+    enclosing: dict[str, Value] = field(default_factory=dict)
     rules: Value = None
     mesh_axes: list[str] = field(default_factory=list)
     #: The module called this method on itself, so it need not be part of its interface.
     inner: bool = False
-    #: "recording", "source" or "guess".
     origin: str = "recording"
 
     @property
@@ -57,8 +60,8 @@ class Case:
     @property
     def identity(self) -> str:
         """Equal for cases that differ only in the ranges of their integers."""
-        parts = [self.file, self.name, self.fields, self.method, self.args, self.kwargs, self.rules]
-        return json.dumps(_without_ranges(parts))
+        parts = [self.file, self.name, self.fields, self.enclosing, self.method, self.args, self.kwargs]
+        return json.dumps(_without_ranges([*parts, self.rules]))
 
     def with_arrays(self, change: Callable[[Value], Value]) -> Case:
         def visit(node: Any) -> Any:
@@ -158,7 +161,7 @@ def load_cases(root: Path) -> list[Case]:
 
     cases = []
     for case in read_recording(path):
-        for node in walk([case.fields, case.args, case.kwargs]):
+        for node in walk([case.fields, case.enclosing, case.args, case.kwargs]):
             if node.get("file"):
                 node["file"] = rebased(node["file"])
         cases.append(replace(case, file=rebased(case.file), import_paths=[*map(rebased, case.import_paths)]))
@@ -283,8 +286,9 @@ _CASE: dict[str, Check] = {
     "kwargs": _named,
     # The root may itself be a package, which is imported from the folder above.
     "import_paths": _list(lambda node, depth: node == ".." or _is_inside(node, depth)),
+    "enclosing": _named,
     "rules": _is_value,
     "mesh_axes": _list(_of(str)),
     "inner": _of(bool),
-    "origin": _matching("recording|source|guess"),
+    "origin": _matching("|".join(ORIGINS)),
 }

@@ -15,7 +15,7 @@ from typing import Any
 
 from nnx_codemod.report.model import ClassId
 from nnx_codemod.verify.branches import Arm, arms, classes
-from nnx_codemod.verify.cases import Case, load_cases, merge
+from nnx_codemod.verify.cases import ORIGINS, Case, load_cases, merge
 from nnx_codemod.verify.results import Branch, Failure, MeshRun, Status, Verdict
 from nnx_codemod.verify.session import JobLost, Session
 from nnx_codemod.verify.settings import Settings, Tree
@@ -79,7 +79,10 @@ class Verifier:
         ]
 
     def _cases_of(self, place: tuple[str, str]) -> list[Case]:
-        return merge(case for case in self._cases if (case.file, case.name) == place)
+        """Those of the best origin: a search for one class may turn up cases for another that has a recording."""
+        own = [case for case in self._cases if (case.file, case.name) == place]
+        best = min((case.origin for case in own), key=ORIGINS.index, default=None)
+        return merge(case for case in own if case.origin == best)
 
     def _find_cases(self, places: Sequence[tuple[str, str]]) -> None:
         for place in places:

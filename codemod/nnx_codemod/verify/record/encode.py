@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import inspect
 import math
 import sys
 import types
@@ -77,6 +78,15 @@ class Encoder:
                 if not (value is field.default or plain and value == field.default):
                     given[field.name] = value
         return self._named(given)
+
+    def enclosing(self, cls: type) -> dict[str, Value]:
+        members = (getattr(member, "fget", member) for member in vars(cls).values())
+        functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+        own = [
+            function for function in functions if function.__code__.co_qualname.startswith(cls.__qualname__)
+        ]
+        cells = {name: value for function in own for name, value in _cells(function).items()}
+        return self._named({name: value for name, value in cells.items() if value is not cls})
 
     def argument(self, value: Any) -> Value:
         self._in_arguments = True
@@ -157,7 +167,6 @@ class Encoder:
         if not isinstance(value, types.FunctionType):
             return None
         code = value.__code__
-        cells = dict(zip(code.co_freevars, (cell.cell_contents for cell in value.__closure__ or ())))
         file = project_file(self.root, code.co_filename)
         return {
             "kind": "closure",
@@ -165,7 +174,7 @@ class Encoder:
             "module": None if file else value.__globals__.get("__name__"),
             "name": code.co_qualname,
             "line": code.co_firstlineno,
-            "cells": self._named(cells),
+            "cells": self._named(_cells(value)),
             "defaults": self.value(value.__defaults__),
             "keywords": self._named(value.__kwdefaults__ or {}),
         }
@@ -203,6 +212,12 @@ class Encoder:
 
     def _named(self, items: Mapping[str, Any]) -> dict[str, Value]:
         return {name: self.value(item) for name, item in items.items()}
+
+
+def _cells(function: types.FunctionType) -> dict[str, Any]:
+    return dict(
+        zip(function.__code__.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()))
+    )
 
 
 def _opaque(value: Any) -> Value:

@@ -89,6 +89,7 @@ class Recorder:
             file=file,
             name=cls.__qualname__.replace(".<locals>", ""),
             fields=encoder.fields(module),
+            enclosing=encoder.enclosing(cls),
             method=name,
             parameters=_positional_names(method)[: len(args)],
             rules=encoder.value(tuple(linen.get_logical_axis_rules())),

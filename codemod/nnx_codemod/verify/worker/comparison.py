@@ -16,11 +16,10 @@ from nnx_codemod.verify.cases import Case
 from nnx_codemod.verify.results import Failure, MeshRun
 from nnx_codemod.verify.worker import draws, keys, placement
 from nnx_codemod.verify.worker.converted import Converted
-from nnx_codemod.verify.worker.decode import Unusable
 from nnx_codemod.verify.worker.devices import Devices
 from nnx_codemod.verify.worker.divergence import first_divergence
 from nnx_codemod.verify.worker.draws import Point
-from nnx_codemod.verify.worker.errors import explain
+from nnx_codemod.verify.worker.errors import Unusable, explain
 from nnx_codemod.verify.worker.initial import check_initial
 from nnx_codemod.verify.worker.numerics import Mismatch, Results, check_values, distance, is_sound
 from nnx_codemod.verify.worker.original import Original

@@ -12,8 +12,9 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
 from nnx_codemod.verify.worker import keys, migration
-from nnx_codemod.verify.worker.decode import Decoder, Unusable, abstract
+from nnx_codemod.verify.worker.decode import Decoder, abstract
 from nnx_codemod.verify.worker.draws import Point, is_weight
+from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.numerics import Arrays, Mismatch, Results, check_layout, flatten
 from nnx_codemod.verify.worker.original import Original
 from nnx_codemod.verify.worker.worlds import Version
@@ -28,7 +29,8 @@ class Converted:
         self.case = original.case
         self.world = version.world(self.case.file, self.case.import_paths)
         with self.world.active():
-            self.cls = self.world.find(self.case.file, self.case.name)
+            enclosing = Decoder(self.world, original.world).named(self.case.enclosing)
+            self.cls = self.world.find(self.case.file, self.case.name, enclosing)
             if not (isinstance(self.cls, type) and issubclass(self.cls, nnx.Module)):
                 raise Unusable(f"{self.case.name} is not an NNX module")
             if not hasattr(self.cls, self.case.method):
@@ -37,7 +39,8 @@ class Converted:
                 self.case, original.inputs
             )  # What it imports is imported outside a trace.
         self._model = self._build(0)
-        if original.frozen and Layout(self._model).wrappers:
+        wrapped = [place.linen_path for place in Layout(self._model).wrappers]
+        if original.frozen and any(path[: len(top)] == top for top in wrapped for path in original.asking):
             raise Unusable("a wrapped Linen module always updates its collections")
 
     @contextlib.contextmanager

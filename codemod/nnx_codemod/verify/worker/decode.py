@@ -19,6 +19,7 @@ from flax import linen, nnx
 from flax.core import FrozenDict
 
 from nnx_codemod.verify.cases import Case, Value
+from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.worlds import World
 
 #: Packages that may be imported for a value. Any other must have been imported by the project.
@@ -31,10 +32,6 @@ _STANDARD = {
     "types": {"SimpleNamespace"},
 }
 _SEQUENCES = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
-
-
-class Unusable(Exception):
-    """A case says nothing about the conversion. The message tells why."""
 
 
 def abstract(array: Value) -> jax.ShapeDtypeStruct:

@@ -11,7 +11,7 @@ from nnx_codemod.verify.cases import Case
 from nnx_codemod.verify.settings import Tree
 from nnx_codemod.verify.worker import devices, guess, sites
 from nnx_codemod.verify.worker.comparison import compare_class
-from nnx_codemod.verify.worker.errors import explain
+from nnx_codemod.verify.worker.errors import Unusable, explain
 from nnx_codemod.verify.worker.worlds import Version
 
 
@@ -42,4 +42,6 @@ class Jobs:
         return asdict(compare_class(original, converted, [Case(**case) for case in cases], self.devices))
 
     def explain(self, error: BaseException) -> str:
+        if isinstance(error, Unusable):
+            return str(error)
         return explain(error, self.versions[0]) if self.versions else str(error)

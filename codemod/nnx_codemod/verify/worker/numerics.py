@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 
 from nnx_codemod.verify.record.encode import is_array
-from nnx_codemod.verify.worker.decode import Unusable
+from nnx_codemod.verify.worker.errors import Unusable
 
 Arrays = dict[str, Any]
 #: What one step computed: "outputs", "state", "sown values" and "gradients".

@@ -18,8 +18,9 @@ from flax.linen import partitioning
 from nnx_codemod.verify.cases import Case
 from nnx_codemod.verify.record.encode import file_of
 from nnx_codemod.verify.worker import keys
-from nnx_codemod.verify.worker.decode import Decoder, Unusable, abstract
+from nnx_codemod.verify.worker.decode import Decoder, abstract
 from nnx_codemod.verify.worker.draws import is_weight
+from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.numerics import Arrays, Results, equations, flatten, precision_of
 from nnx_codemod.verify.worker.worlds import World
 from nnx_runtime import boxes
@@ -47,11 +48,11 @@ class Original:
         self.sown_collections: set[str] = set()
         #: Variables that `init` changed after creating them. Constructing an NNX module runs no such code.
         self.rewritten: set[str] = set()
-        #: Whether the code asks which collections are mutable or which streams there are.
-        self.asks_what_is_given = False
+        #: The paths of the modules that ask which collections are mutable or which streams there are.
+        self.asking: set[tuple[str, ...]] = set()
         with world.active():
             decoder = Decoder(world, world)
-            self.cls = world.find(case.file, case.name)
+            self.cls = world.find(case.file, case.name, decoder.named(case.enclosing))
             if not (isinstance(self.cls, type) and issubclass(self.cls, linen.Module)):
                 raise Unusable(f"the original {case.name} is not a Linen module")
             self.rules = decoder.value(case.rules) or ()
@@ -167,7 +168,7 @@ class Original:
 
         def noting_question(ask: Any) -> Any:
             def note_question(module: linen.Module, *args: Any, **kwargs: Any) -> bool:
-                self.asks_what_is_given = True
+                self.asking.add(module.path)
                 return ask(module, *args, **kwargs)
 
             return note_question

@@ -12,8 +12,7 @@ from dataclasses import replace
 
 from nnx_codemod.verify.cases import Case, merge
 from nnx_codemod.verify.worker import guess
-from nnx_codemod.verify.worker.decode import Unusable
-from nnx_codemod.verify.worker.errors import explain
+from nnx_codemod.verify.worker.errors import Unusable, explain
 from nnx_codemod.verify.worker.original import Original
 from nnx_codemod.verify.worker.worlds import Version
 
@@ -26,6 +25,7 @@ def select(version: Version, cases: Sequence[Case], notes: list[str]) -> list[Or
     chosen: dict[object, Original] = {}
     other_size: list[Original] = []
     seen: set[str] = set()
+    refused: dict[str, str] = {}
     cases = _varied_first(cases)
 
     def consider(original: Original) -> None:
@@ -46,15 +46,18 @@ def select(version: Version, cases: Sequence[Case], notes: list[str]) -> list[Or
                     if isinstance(error, Unusable)
                     else f"the original raises {explain(error, version)}"
                 )
-                notes.append(f"{why}, in {case.describe()}")
+                refused[case.identity] = f"{why}, in {case.describe()}"
             continue
         for variant in [original, *_other_mode(version, original, cases)]:
             if variant.case.identity not in seen:
                 seen.add(variant.case.identity)
                 consider(variant)
-                if variant.asks_what_is_given:
+                if variant.asking:
                     with contextlib.suppress(Exception):
                         consider(Original(variant.world, variant.case, variant.builders, frozen=True))
+    # A call that only `init` accepts, such as the one that sizes a cache, has served its purpose.
+    builders = {call.identity for original in chosen.values() for call in original.builders}
+    notes += [note for identity, note in refused.items() if identity not in builders]
     if chosen:
         first = next(iter(chosen.values()))
         for candidates in guess.other_methods(first, {case.method for case in cases}):
@@ -76,9 +79,7 @@ def accepted(version: Version, case: Case, siblings: Sequence[Case]) -> Original
     """With variables for the class's other methods too, where they fit together, since NNX builds them all."""
     world = version.world(case.file, case.import_paths)
     original = Original(world, case, [case])
-    alike = [
-        other for other in siblings if other.fields == case.fields and other.import_paths == case.import_paths
-    ]
+    alike = [other for other in siblings if _setting(other) == _setting(case)]
     if any(path.startswith("cache/") for path in original.shapes):
         # A cache is made for the whole sequence, and then filled step by step.
         longest = max((other for other in alike if other.method == case.method), key=_size, default=case)
@@ -129,6 +130,10 @@ def _flags(case: Case) -> str:
     return json.dumps(
         {n: v for n, v in values.items() if isinstance(v, bool) and guess.is_mode(n)}, sort_keys=True
     )
+
+
+def _setting(case: Case) -> tuple[object, ...]:
+    return case.fields, case.enclosing, case.import_paths
 
 
 def _size(case: Case) -> int:

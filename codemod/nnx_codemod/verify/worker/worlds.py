@@ -11,13 +11,14 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nnx_codemod.verify.branches import MARKER, add_markers
+from nnx_codemod.verify.branches import MARKER, add_markers, classes
 from nnx_codemod.verify.settings import Tree
+from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.scripts import Script
 
 _OURS = ("nnx_codemod", "nnx_runtime")
@@ -208,12 +209,22 @@ class World:
         name = ".".join(part for part in parts if part != "__init__")
         return name if name and name != "__main__" else "main_of_project"
 
-    def find(self, file: str, name: str) -> Any:
+    def find(self, file: str, name: str, enclosing: Mapping[str, Any] | None = None) -> Any:
+        """A class inside a function is defined anew, with `enclosing` for that function's variables."""
         first, *rest = name.split(".")
         found = getattr(self.module(file, [first]), first)
-        if rest and not isinstance(found, type):
-            raise ImportError(f"{name} is defined inside a function, so it cannot be imported")
-        return functools.reduce(getattr, rest, found)
+        if not rest or isinstance(found, type):
+            return functools.reduce(getattr, rest, found)
+        module = self.module(file)
+        definition = dict(classes(self.parse(file, module)))[name]
+        namespace = {**vars(module), **(enclosing or {})}
+        code = ast.Module([definition], [])
+        try:
+            exec(compile(code, str(module.__file__), "exec"), namespace)
+        except NameError as error:
+            raise Unusable(f"{name} is defined inside a function, and needs its {error.name!r}") from None
+        namespace[definition.name].__qualname__ = name
+        return namespace[definition.name]
 
 
 class _Loader(importlib.machinery.SourceFileLoader):

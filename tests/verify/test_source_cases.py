@@ -1,0 +1,97 @@
+"""Cases come out of source code without the code's work being done."""
+
+import textwrap
+
+import pytest
+
+from nnx_codemod.verify.settings import Tree
+from nnx_codemod.verify.worker.guess import guess
+from nnx_codemod.verify.worker.sites import search
+from nnx_codemod.verify.worker.worlds import Version
+
+NETS = """
+import dataclasses
+from collections.abc import Sequence
+from flax import linen as nn
+
+@dataclasses.dataclass
+class Config:
+    width: int = 3
+
+class Net(nn.Module):
+    width: int
+    @nn.compact
+    def __call__(self, x, train=False):
+        return nn.Dense(self.width)(x)
+
+class Images(nn.Module):
+    widths: Sequence[int]
+    num_heads: int
+    @nn.compact
+    def __call__(self, x, train):
+        batch, height, width, channels = x.shape
+        return Net(self.widths[0])(x)
+
+def make(width, factor=2):
+    total = width * factor
+    return Net(total)
+"""
+HEADER = """
+import functools, pathlib
+import jax, jax.numpy as jnp, numpy as np
+import a_package_that_is_not_installed
+from pkg.nets import Config, Net, make
+
+def load():
+    return pathlib.Path(__file__).with_name("loaded").write_text("abc")
+
+load()
+key = jax.random.key(0)
+"""
+
+
+def world_of(root, script=""):
+    files = {"src/pkg/__init__.py": "", "src/pkg/nets.py": NETS, "train.py": HEADER + textwrap.dedent(script)}
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return Version(Tree(root, list(files)), root).world("train.py")
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("N = 2\nNet(N + 1).init(key, jnp.ones((N, 4)), train=True)", "Net(width=3)(float32[2, 4], train=True)"),
+        ("jax.jit(make(4).init)(key, np.zeros([1, 2]))", "Net(width=8)(float32[1, 2])"),
+        ("build = functools.partial(Net, 5)\nbuild().apply(load(), np.ones(3), rngs=load())", "Net(width=5)(float32[3])"),
+        (
+            """
+            def create(config, batch=7):
+                shape, _ = (batch, 2), None
+                return Net(config.width).init(key, jax.random.normal(key, shape))
+
+            if __name__ == "__main__":
+                config = Config()
+                config.width = 9
+                create(config)
+            """,
+            "Net(width=9)(float32[7, 2])",
+        ),
+        ("Net(load()).init(key, jnp.ones(2))", None),
+        ("data = jnp.ones(load())\nNet(1).init(key, data)", None),
+        ("Net(1).init(key, jax.tree.map(lambda _: jnp.ones(load()), 1))", None),
+    ],
+    ids=["constants", "factory", "apply", "parameters", "field from a loader", "input from a loader", "callback"],
+)  # fmt: skip
+def test_construction(tmp_path, script, expected):
+    cases = search(world_of(tmp_path, script), "train.py")
+    assert [case.describe() for case in cases] == ([expected] if expected else [])
+    assert not (tmp_path / "loaded").exists()
+
+
+def test_a_guess_keeps_only_what_linen_accepts_and_brings_the_children(tmp_path):
+    cases = guess(world_of(tmp_path), "src/pkg/nets.py", "Images")
+    assert [case.describe() for case in cases] == [
+        "Images(widths=(8, 8), num_heads=2)(train=False, x=float32[4, 8, 8, 12])",
+        "Net(width=8)(float32[4, 8, 8, 12])",
+    ]
