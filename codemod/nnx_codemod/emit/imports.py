@@ -117,11 +117,26 @@ class _Tidier:
         lines = [f"import {name}" for name in new.pop(None, [])]
         lines += [f"from {module} import {', '.join(sorted(names))}" for module, names in new.items()]
         hosts = {self._insert(line) for line in sorted(lines, key=_sort_key)}
+        gone: list[ast.stmt] = []
         for statement in self.statements:
             unused = [alias for alias in statement.names if self._became_unused(alias)]
             if unused or statement in added:
                 self._rewrite(statement, unused, added.get(statement, []), hosts)
+            if len(unused) == len(statement.names) and statement not in added and statement not in hosts:
+                gone.append(statement)
+        self._close_gaps(gone)
         return self.edits.result()
+
+    def _close_gaps(self, gone: list[ast.stmt]) -> None:
+        """A paragraph of imports that is removed takes the blank line above it along."""
+        lines, starts = self.file.lines, self.file.line_starts
+        for statement in gone:
+            paragraph = _paragraph(self.statements, statement)
+            above, below = statement.lineno - 2, paragraph[-1].end_lineno or 0
+            is_whole = statement is paragraph[0] and all(other in gone for other in paragraph)
+            if is_whole and statement in self.file.tree.body and not lines[below].strip():
+                if (blank := above if above >= 0 else below) < len(lines) - 1 and not lines[blank].strip():
+                    self.edits.replace_span(starts[blank], starts[blank + 1], "")
 
     def _can_join(self, statement: ast.stmt, module: str | None) -> bool:
         if not isinstance(statement, ast.ImportFrom) or self.file.parent(statement) is not self.file.tree:
