@@ -1,0 +1,136 @@
+"""What calling code must know of a converted class, read from its source and migration data."""
+
+from __future__ import annotations
+
+import ast
+from functools import cached_property
+
+from nnx_codemod.callers.callables import positional_names
+from nnx_codemod.callers.lookup import Lookup, literal
+from nnx_codemod.project.file import parameters
+
+_SET_BY_ADAPTER = frozenset({"linen_flags", "linen_state", "linen_format"})
+#: Methods of either kind of module whose effect depends on what `apply` allows.
+_STATEFUL_METHODS = frozenset(
+    [
+        "sow",
+        "perturb",
+        "variable",
+        "variables",
+        "put_variable",
+        "has_variable",
+        "has_rng",
+        "is_initializing",
+        "is_mutable_collection",
+    ]
+)
+_OTHER_VARIABLES = frozenset(
+    f"flax.nnx.{name}"
+    for name in ["BatchStat", "Cache", "Intermediate", "Perturbation", "Variable", "variable_type_from_name"]
+)
+_WITH_STATISTICS = ("BatchNorm", "SpectralNorm")
+
+
+class ModelClass:
+    def __init__(self, lookup: Lookup, node: ast.ClassDef):
+        self.lookup = lookup
+        self.node = node
+
+    @cached_property
+    def _ancestry(self) -> list[ast.ClassDef]:
+        found = [self.node]
+        for node in found:
+            bases = (base.value if isinstance(base, ast.Subscript) else base for base in node.bases)
+            definitions = map(self.lookup.definition, bases)
+            found += [base for base in definitions if isinstance(base, ast.ClassDef) and base not in found]
+        return found
+
+    def method(self, name: str) -> ast.FunctionDef | None:
+        statements = (statement for node in self._ancestry for statement in node.body)
+        return next((s for s in statements if isinstance(s, ast.FunctionDef) and s.name == name), None)
+
+    def data(self, name: str) -> ast.expr | None:
+        constructor = self.method("__init__")
+        owner = self.lookup.parent(constructor) if constructor else self.node
+        bindings = self.lookup.file(owner or self.node).scope_in(owner or self.node).bindings.get(name)
+        return bindings[-1].value if bindings else None
+
+    @cached_property
+    def fields(self) -> list[ast.arg]:
+        constructor = self.method("__init__")
+        return parameters(constructor.args)[1:] if constructor else []
+
+    @property
+    def takes_rngs(self) -> bool:
+        return any(field.arg == "rngs" for field in self.fields)
+
+    def stores(self, field: str) -> bool:
+        """Whether the instance has this constructor argument as an attribute of the same name."""
+        constructors = [
+            s for node in self._ancestry for s in node.body if getattr(s, "name", "") == "__init__"
+        ]
+        assignments = (n for s in constructors for n in ast.walk(s) if isinstance(n, ast.Assign))
+        return any(ast.unparse(node) == f"self.{field} = {field}" for node in assignments)
+
+    @cached_property
+    def sizes(self) -> dict[str, tuple[str, ...]] | None:
+        """`linen_sizes`, with its default filled in. `None` if it is not literal."""
+        if node := self.data("linen_sizes"):
+            sizes = literal(node)
+            if not isinstance(sizes, dict):
+                return None
+            return {name: (source,) if isinstance(source, str) else source for name, source in sizes.items()}
+        constructor, call = self.method("__init__"), self.method("__call__")
+        if not constructor or "in_features" not in [arg.arg for arg in constructor.args.kwonlyargs]:
+            return {}
+        inputs = positional_names(call)[1:] if call else []
+        return {"in_features": (f"{inputs[0]}.shape[-1]",)} if inputs else None
+
+    @cached_property
+    def _reach(self) -> list[ast.AST]:
+        return self.lookup.reach([self.node])
+
+    @cached_property
+    def _library_names(self) -> dict[str, ast.AST]:
+        names = (node for node in self._reach if isinstance(node, ast.Name | ast.Attribute))
+        return {self.lookup.external(node): node for node in names}
+
+    @property
+    def is_mixed(self) -> bool:
+        return "nnx_runtime.LinenToNNX" in self._library_names
+
+    @property
+    def has_statistics(self) -> bool:
+        return any(name.endswith(_WITH_STATISTICS) for name in self._library_names)
+
+    @cached_property
+    def other_state(self) -> ast.AST | None:
+        """Where the class, or one that it builds, behaves differently without the adapter."""
+        for node in self._reach:
+            if isinstance(node, ast.Name) and node.id in _SET_BY_ADAPTER:
+                return node
+            if isinstance(node, ast.Attribute) and node.attr in _STATEFUL_METHODS:
+                return node
+            if isinstance(node, ast.keyword) and node.arg == "sow_weights":
+                return node
+        return next((node for name, node in self._library_names.items() if name in _OTHER_VARIABLES), None)
+
+    @cached_property
+    def may_hold_arrays(self) -> bool:
+        """Whether an attribute may be an array outside any variable, which some of NNX cannot take."""
+        for node in self._reach:
+            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Attribute):
+                value = node.value
+                is_layer = isinstance(value, ast.Call) and (
+                    self.lookup.called(value).startswith(("flax.nnx.", "nnx_runtime."))
+                    and self.lookup.called(value) != "flax.nnx.data"
+                    or isinstance(self.lookup.definition(value.func), ast.ClassDef)
+                )
+                if not is_layer and makes_arrays(self.lookup, value):
+                    return True
+        return False
+
+
+def makes_arrays(lookup: Lookup, node: ast.AST) -> bool:
+    names = (lookup.called(part) for part in lookup.reach([node]))
+    return any(name.startswith(("jax.numpy.", "jax.random.", "numpy.")) for name in names)

@@ -1,0 +1,1 @@
+"""Removes the traces of the migration that nothing needs any longer."""
