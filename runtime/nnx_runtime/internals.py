@@ -5,7 +5,10 @@ import contextvars
 import dataclasses
 import functools
 import hashlib
+import traceback
 import types
+import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -130,6 +133,49 @@ def key_hash(suffix: Sequence[str | int]) -> int:
             digest.update(b"\0")
         digest.update(part.encode() if isinstance(part, str) else part.to_bytes((part.bit_length() + 7) // 8))
     return int.from_bytes(digest.digest()[:4])
+
+
+class WatchedCopies(nnx.Module):
+    """Warns when a copy that a JAX transform made is updated under tracing and then dropped."""
+
+    @classmethod
+    def _pytree__unflatten(cls, static: Any, node_attrs: Any) -> Any:
+        copy = super()._pytree__unflatten(static, node_attrs)
+        _copies[copy] = None
+        return copy
+
+    def _pytree__flatten(self) -> Any:
+        _note_collected(self)
+        return super()._pytree__flatten()
+
+    def _pytree__flatten_with_paths(self) -> Any:
+        _note_collected(self)
+        return super()._pytree__flatten_with_paths()
+
+    def _graph_node_flatten(self) -> Any:
+        _note_collected(self)
+        return super()._graph_node_flatten()
+
+
+_copies: "weakref.WeakKeyDictionary[Any, weakref.finalize | None]" = weakref.WeakKeyDictionary()
+
+
+def warn_if_dropped(module: WatchedCopies, message: str) -> None:
+    if module in _copies and _copies[module] is None and not _under_nnx_transform():
+        _copies[module] = warning = weakref.finalize(module, warnings.warn, message, RuntimeWarning)
+        warning.atexit = False
+
+
+def _under_nnx_transform() -> bool:
+    """In tree mode these copy modules as JAX does, and collect the updates by other means."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__", "").startswith("flax.nnx.transforms") for frame in frames)
+
+
+def _note_collected(module: WatchedCopies) -> None:
+    if warning := _copies.get(module):
+        warning.detach()
+        _copies[module] = None
 
 
 def is_splitting_rngs(frame: types.FrameType) -> bool:

@@ -86,10 +86,15 @@ class Layout:
         self.counters = dict(counters or {})  # of the outermost module's automatic names
         self._named: dict[int, Any] = {}
         self._wrapped: dict[Any, LinenPath] = {}
+        # Second references, which come last: what they refer to may lie outside this model.
+        self._aliases: collections.deque[tuple[ModulePlace, Path, Any]] = collections.deque()
         root = self._add_module(model, (), (), None)
         self._queue = collections.deque([(root, self.counters)])
-        while self._queue:
-            self._name_contents(*self._queue.popleft())
+        while self._queue or self._aliases:
+            if self._queue:
+                self._name_contents(*self._queue.popleft())
+            else:
+                self._name_by_default(*self._aliases.popleft(), set())
         self._prefix_norm_variables()
 
     @property
@@ -132,22 +137,27 @@ class Layout:
         settled: set[Path] = set()
         for path, found, indices, entry in places.matches(module, data.names):
             settled.add(path)
-            if entry is not None and self._wants_name(place, path, found):
+            if entry is None and found is not None:
+                self._aliases.append((place, path, found))
+            elif entry is not None and self._wants_name(place, path, found):
                 name = _linen_name(entry, module, indices, found, counters)
                 self._add(place, path, found, name, counters)
         own = internals.attributes(module)
         # Sorted, because transforms do not keep the order of attributes.
         for key in dict.fromkeys([*(name for name in data.parameters if name in own), *sorted(own)]):
-            for path, found in self._leaves((key,), own[key], settled):
-                if isinstance(found, (nnx.Rngs, nnx.RngStream)):
-                    self.streams.append((found, place))
-                elif isinstance(found, jax.core.Tracer):
-                    self.traced_constants.append((place, key))
-                elif self._wants_name(place, path, found):
-                    self._add(place, path, found, "_".join(map(str, path)), counters)
+            self._name_by_default(place, (key,), own[key], settled)
         for _, found, _, lift in places.matches(module, data.lifts):
             if lifted := self.place_of(found):
                 lifted.lift = lift
+
+    def _name_by_default(self, place: ModulePlace, at: Path, value: Any, settled: set[Path]) -> None:
+        for path, found in self._leaves(at, value, settled):
+            if isinstance(found, (nnx.Rngs, nnx.RngStream)):
+                self.streams.append((found, place))
+            elif isinstance(found, jax.core.Tracer):
+                self.traced_constants.append((place, str(at[0])))
+            elif self._wants_name(place, path, found):
+                self._add(place, path, found, "_".join(map(str, path)), {})
 
     def _leaves(self, path: Path, value: Any, settled: set[Path]) -> Iterator[tuple[Path, Any]]:
         if isinstance(value, (int, float, str)):

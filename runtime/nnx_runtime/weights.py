@@ -24,7 +24,7 @@ class WeightMismatchError(ValueError):
 def to_linen_variables(model: nnx.Module) -> dict[str, Any]:
     """All collections of `model`, as the Linen original's `init` laid them out."""
     flat: dict[Address, Any] = {}
-    for place in Layout(model).variables:
+    for place in _complete_layout(model).variables:
         if isinstance(place.variable.get_raw_value(), Absent):
             continue
         if place.address in flat:
@@ -43,7 +43,7 @@ def load_linen_variables(model: nnx.Module, variables: Mapping[str, Any]) -> Non
     """
     if not isinstance(variables, Mapping) or not all(isinstance(v, Mapping) for v in variables.values()):
         raise TypeError("Expected Linen's variables, a dict of collections such as {'params': {...}}.")
-    layout = Layout(model)
+    layout = _complete_layout(model)
     left = boxes.flatten(variables)
     found = {}
     for place in layout.variables + layout.unallocated:
@@ -75,6 +75,18 @@ def load_linen_variables(model: nnx.Module, variables: Mapping[str, Any]) -> Non
     for wrapper, own in wrapped.items():
         storage.write(wrapper.module, {address: _placed(value, None) for address, value in own.items()})
         storage.mark_initialized(wrapper.module)
+
+
+def _complete_layout(model: nnx.Module) -> Layout:
+    layout = Layout(model)
+    placed = {id(place.variable) for place in layout.variables}
+    for path, node in nnx.iter_graph(model, graph=True):
+        is_weight = isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
+        if is_weight and id(node) not in placed and not {storage.PENDING, "__captures__"}.intersection(path):
+            raise WeightMismatchError(
+                f"{'.'.join(map(str, path))} lies in a container that has no Linen name. Use a list, tuple or dict."
+            )
+    return layout
 
 
 def _take(left: dict[Address, Any], place: VariablePlace) -> Any:

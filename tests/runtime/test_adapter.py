@@ -1,5 +1,8 @@
 """`NNXToLinen` does what the Linen original did."""
 
+import gc
+import weakref
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -335,3 +338,69 @@ def test_arrays_inside_a_field():
     assert_same(NNXToLinen(Shift, {"a": [x]}).apply({}, x), 2 * x)
     with pytest.raises(ValueError, match="static attribute"):
         Shift({"a": [x]})
+
+
+def test_under_shard_map_init_leaves_the_axis_alone():
+    class Twin(nnx.Module):
+        def __init__(self, *, in_features, rngs):
+            self.norm = nnx.BatchNorm(in_features, axis_name="data", rngs=rngs)
+
+        def __call__(self, x):
+            return self.norm(x)
+
+        linen_names = {"norm": ""}
+
+    def run(model):
+        variables = model.init(KEY, x)
+        mesh = jax.sharding.Mesh(jax.devices()[:3], "data")
+        specs = {"in_specs": jax.P("data"), "out_specs": (jax.P("data"), jax.P())}
+        return jax.jit(jax.shard_map(lambda x: model.apply(variables, x, mutable=True), mesh=mesh, **specs))(
+            x
+        )
+
+    assert_same(run(NNXToLinen(Twin)), run(nn.BatchNorm(False, axis_name="data")))
+
+
+def test_linens_tools_accept_an_adapter():
+    spec = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    assert_same(block.lazy_init(KEY, spec), Block(4).init(KEY, x))
+    assert_same(
+        jax.vmap(block.init, (0, None))(KEY[None], x), jax.vmap(Block(4).init, (0, None))(KEY[None], x)
+    )
+    assert "Total Parameters: 40" in block.tabulate(KEY, x)
+
+
+def test_a_call_keeps_no_weights_or_tracers_alive(variables):
+    class Rematted(Converted.Block):
+        __call__ = nnx.remat(Converted.Block.__call__, static_argnums=2)
+
+    model = NNXToLinen(Rematted, 4)
+    own = jax.tree.map(jnp.copy, variables)
+    gain = weakref.ref(own["params"]["gain"])
+    model.apply(own, x)
+    del own
+    gc.collect()
+    assert gain() is None
+    with jax.checking_leaks():
+        jax.eval_shape(lambda key: model.apply(model.init(key, x), x), KEY)
+
+
+def test_initializers_of_any_form():
+    def tree(key):
+        doubled = jax.lax.fori_loop(0, 2, lambda _, value: 2 * value, jax.nn.relu(normal(key, (4,))))
+        return {"doubled": doubled, "rows": (jax.vmap(lambda key: normal(key, (4,)))(jax.random.split(key)),)}
+
+    class Original(nn.Module):
+        @nn.compact
+        def __call__(self):
+            return self.param("tree", tree)
+
+    class Twin(nnx.Module):
+        def __init__(self, *, rngs):
+            self.tree = nnx.Param(tree(rngs.params()))
+
+        def __call__(self):
+            return self.tree.get_value()
+
+    variables = check(Original(), NNXToLinen(Twin))
+    assert_same(NNXToLinen(Twin).to_nnx(variables)(), variables["params"]["tree"])

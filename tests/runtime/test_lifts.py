@@ -1,5 +1,7 @@
 """Same seed, same numbers, under scan, vmap and remat."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import pytest
 from flax import nnx
 
 from nnx_runtime import LinenToNNX, NNXToLinen
+from tests.runtime.models import Block
 from tests.runtime.parity import DROPOUT, KEY, assert_same, data
 
 x = data(3, 4)
@@ -211,3 +214,77 @@ def test_linen_cell_as_a_field_under_a_scan():
 
     cell = Outer(nn.SimpleCell(4, recurrent_kernel_init=nn.initializers.normal()))
     check(Original(cell), NNXToLinen(Twin, cell))
+
+
+@pytest.mark.parametrize(
+    "make", [functools.partial(nnx.Linear, 4, 4), lambda rngs: LinenToNNX(nn.Dense(4), rngs)]
+)
+def test_a_raw_scan_closes_over_its_layer(make):
+    class Original(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            scan = nn.scan(
+                lambda m, c, x: (m(c + x), c), variable_broadcast="params", split_rngs={"params": False}
+            )
+            return scan(nn.Dense(4, name="layer"), x[0], x)
+
+    def call(layer, x):
+        return jax.lax.scan(lambda c, x: (layer(c + x), c), x[0], x)
+
+    check(Original(), converted(lambda rngs: make(rngs=rngs), call))
+
+
+def test_nested_scans():
+    lift = functools.partial(nn.scan, variable_axes={"params": 0}, split_rngs=SPLIT)
+
+    class Group(nn.Module):
+        @nn.compact
+        def __call__(self, carry, x):
+            return lift(Layer)(name="inner")(carry, jnp.stack([x] * 3))
+
+    scan = nnx.scan(step, in_axes=(0, nnx.Carry, 0))
+
+    class NativeGroup(nnx.Module):
+        def __init__(self, *, rngs):
+            self.inner = stacked(NativeLayer)(rngs)
+
+        def __call__(self, carry, x):
+            return scan(self.inner, carry, jnp.stack([x] * 3))
+
+        linen_lifts = {"inner": "scan"}
+
+    twin = converted(stacked(NativeGroup), lambda groups, x: scan(groups, x[0], x), "scan")
+    check(lifting(lift, over_rows, Group), twin)
+
+
+def test_a_stateful_linen_field_under_remat():
+    class Original(nn.Module):
+        part: nn.Module
+
+        def __call__(self, x):
+            return self.part(x, True)
+
+    class Twin(nnx.Module):
+        def __init__(self, part):
+            self.part = part
+
+        def __call__(self, x):
+            return nnx.remat(lambda self, x: self.part(x, True))(self, x)
+
+    check(Original(Block(4)), NNXToLinen(Twin, Block(4)), mutable=["batch_stats"])
+
+
+@both_kinds
+@pytest.mark.parametrize("between", [False, True])
+def test_a_cached_trace_does_not_repeat_masks(make, between):
+    jitted = nnx.jit(step)
+
+    def twice(layer, x):
+        first = jitted(layer, x, x)[1]
+        if between:
+            layer(x, x)
+        return first, jitted(layer, x, x)[1]
+
+    model, ones = converted(lambda rngs: make(rngs=rngs), twice), jnp.ones((8, 4))
+    first, second = jax.jit(lambda: model.apply(model.init(KEY, ones), ones, rngs=DROPOUT))()
+    assert not np.array_equal(first == 0, second == 0)

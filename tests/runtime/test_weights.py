@@ -151,3 +151,9 @@ def test_bad_migration_data_is_refused():
         to_linen_variables(type("Clash", (Holder,), {"linen_names": {"a": "b"}})(a=Leaf(), b=Leaf()))
     with pytest.raises(ValueError, match="no attribute or item"):
         names({"a()": "b"})
+
+
+def test_no_variable_is_passed_over():
+    assert names({"only": None}, only=Leaf()) == {"only": "only"}
+    with pytest.raises(ValueError, match="has no Linen name"):
+        to_linen_variables(Holder(hidden=jax.tree_util.Partial(len, Leaf())))

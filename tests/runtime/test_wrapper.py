@@ -1,5 +1,7 @@
 """`LinenToNNX` and `lazy_init` in a plain NNX model."""
 
+import gc
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -197,6 +199,17 @@ def test_may_be_closed_over_while_it_draws_no_key():
     assert_same(jax.jit(jax.vmap(model))(x), model(x))
     with pytest.raises(Exception, match="different trace level"):
         jax.jit(lambda: model(x, True))()
+
+
+def test_updates_that_a_jax_transform_drops_are_reported(recwarn):
+    model = wrap(nn.Dropout(0.5, deterministic=False), ones)
+    jax.eval_shape(lambda model: (model(ones), model), model)
+    nnx.jit(lambda model: model(ones), graph=False)(model)
+    gc.collect()
+    assert not recwarn
+    jax.eval_shape(lambda model: model(ones), model)
+    gc.collect()
+    assert "did not return it" in str(recwarn.pop(RuntimeWarning).message)
 
 
 class Sower(nn.Module):

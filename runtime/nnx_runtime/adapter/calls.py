@@ -11,7 +11,7 @@ import jax
 from flax import nnx
 from flax.core import FrozenDict
 
-from nnx_runtime import places
+from nnx_runtime import introspection, places
 from nnx_runtime.adapter import keys, sizes, solver
 from nnx_runtime.adapter.session import Session
 from nnx_runtime.adapter.sites import plain_class
@@ -25,12 +25,11 @@ from nnx_runtime.wrapper.module import LinenToNNX
 def call_method(adapter: Any, name: str, member: Any, args: tuple, kwargs: dict) -> Any:
     """Run `member`, a function or property of the NNX class, on the model behind a bound adapter."""
     known = sizes.from_call(adapter.nnx_class, name, member, args, kwargs)
-    session = solver.open_session(adapter, Store(adapter.scope), known)
-    model = session.model
-    if name == "__call__":
-        session.sites[session.layout.modules[0]].enter()
-    found = member.__get__(model, type(model))
-    return _finish(session, found if is_property(member) else found(*args, **kwargs))
+    with solver.open_session(adapter, Store(adapter.scope), known) as session:
+        if name == "__call__":
+            session.sites[session.layout.modules[0]].enter()
+        found = member.__get__(session.model, type(session.model))
+        return _finish(session, found if is_property(member) else found(*args, **kwargs))
 
 
 def is_property(member: Any) -> bool:
@@ -38,12 +37,12 @@ def is_property(member: Any) -> bool:
 
 
 def read_attribute(adapter: Any, path: places.Path, store: Callable[[], Store]) -> Any:
-    session = solver.open_session(adapter, store(), {})
-    value = _follow(session.model, path)
-    if inspect.isroutine(value) or isinstance(value, functools.partial):
-        # It may use the model's layers, so it needs a model that is bound when it is called.
-        return lambda *args, **kwargs: call_at(adapter, path, store(), args, kwargs)
-    return _finish(session, value)
+    with solver.open_session(adapter, store(), {}) as session:
+        value = _follow(session.model, path)
+        if inspect.isroutine(value) or isinstance(value, functools.partial):
+            # It may use the model's layers, so it needs a model that is bound when it is called.
+            return lambda *args, **kwargs: call_at(adapter, path, store(), args, kwargs)
+        return _finish(session, value)
 
 
 def call_at(adapter: Any, path: places.Path, store: Store, args: tuple, kwargs: dict) -> Any:
@@ -51,8 +50,8 @@ def call_at(adapter: Any, path: places.Path, store: Store, args: tuple, kwargs: 
         return _sizes_wanted(session.model, path, args, kwargs)
 
     creating = store.anchor.is_mutable_collection("params")
-    session = solver.open_session(adapter, store, {}, demands if creating else None)
-    return _finish(session, _follow(session.model, path)(*args, **kwargs))
+    with solver.open_session(adapter, store, {}, demands if creating else None) as session:
+        return _finish(session, _follow(session.model, path)(*args, **kwargs))
 
 
 def _follow(value: Any, path: places.Path) -> Any:
@@ -145,9 +144,10 @@ class ChildView(nn.Module):
         if inspect.isfunction(member) and not hasattr(nnx.Module, name):
             # Bound to this view, so that it can be given as `method=`.
             return _method(name).__get__(self)
-        return read_attribute(
-            origin.adapter, (*origin.path, _stored_as(origin.cls, name)), lambda: _store(self)
-        )
+        name = _stored_as(origin.cls, name)
+        if not hasattr(origin.cls, name) and not introspection.may_assign(origin.cls, name):
+            raise AttributeError(f"{origin.cls.__name__!r} has no attribute {name!r}")
+        return read_attribute(origin.adapter, (*origin.path, name), lambda: _store(self))
 
 
 def _stored_as(cls: type, name: str) -> str:

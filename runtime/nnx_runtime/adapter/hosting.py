@@ -26,9 +26,10 @@ class Host:
     that the transform slices, stacks and returns them.
     """
 
+    is_bound = False  # before and after the call
+
     def __init__(self, session: "Session", wrapper: Any, site: Site | None = None):
         self.session, self.wrapper, self.site = session, wrapper, site
-        self.is_bound = False
         self._changed: set[Address] = set()
         vars(wrapper)[SITE] = self
 

@@ -69,8 +69,10 @@ def stream_name(scope: Scope, name: str) -> str:
 class Keyring:
     """Hands out promises while the model is built, and Linen's keys afterwards."""
 
+    trace: DeferringTrace | None = None
+
     def __init__(self, trace: DeferringTrace, suffix_of: Callable[[Draw], tuple], note_sizes: bool):
-        self.trace: DeferringTrace | None = trace
+        self.trace = trace
         self.draws: list[Draw] = []
         self.originals: dict[int, LinenStream] = {}
         self._suffix_of, self._note_sizes = suffix_of, note_sizes
@@ -118,13 +120,9 @@ class Keyring:
         ).as_jax_rng()
 
     def base_key(self, stream: "LinenStream") -> Any:
-        """Counts are static, so a stream that a loop carries needs the step too, or its keys would repeat."""
+        """Linen's counts are static, so a loop or a cached trace would repeat keys without the stream's own."""
         key, count = stream.key.get_raw_value(), stream.count.get_raw_value()
-        if (
-            stream.linen_origin.splits
-            or id(stream) in self.originals
-            or not isinstance(count, jax.core.Tracer)
-        ):
+        if id(stream) in self.originals or not isinstance(count, jax.core.Tracer):
             return key
         if id(stream) not in self._loop_steps:
             self._loop_steps[id(stream)] = stream, count
@@ -139,6 +137,7 @@ class Keyring:
             self._loop_steps.clear()
             for stream in self.originals.values():
                 internals.set_raw_value(stream.count, np.zeros(stream.count.shape, np.uint32))
+                stream.force_retrace()
 
 
 def _note_sizes(module: Any, frame: Any) -> None:
@@ -156,8 +155,7 @@ def _own_params(module: nnx.Module) -> int:
     def count(value: Any) -> int:
         if isinstance(value, nnx.Param):
             return 1
-        items = list((places.items_of(value) or {}).values())
-        return sum(map(count, items)) if items and nnx.is_data(value) else 0
+        return sum(map(count, (places.items_of(value) or {}).values()))
 
     return sum(
         count(value) for name, value in internals.attributes(module).items() if name not in data.parameters
@@ -183,11 +181,17 @@ class LinenStream(nnx.RngStream):
         keyring, site = self.linen_origin.keyring, self.linen_origin.site
         if internals.is_splitting_rngs(sys._getframe(1)):
             return self.key.get_raw_value()  # a lifted transform splits the base key
+        if site is not None and not site.is_open:
+            raise RuntimeError(f"The {self.tag!r} stream was used after its `apply` had returned.")
         if keyring.trace is not None:
             return keyring.promise(self, keyring.trace)
         if site is None:
             raise RuntimeError(f"The {self.tag!r} stream is held by no module. Store it in an attribute.")
         return keyring.draw(self, site)
+
+    def force_retrace(self) -> None:
+        """Keep JAX from reusing a trace in which this stream had other counts."""
+        vars(self)["linen_stamp"] = object()
 
     def fork(self, *, split: Any = None) -> "LinenStream":
         if split is not None:

@@ -178,6 +178,14 @@ class Session:
             if any(name and name[0].rpartition("_")[0] in self.layout.counters for name in names):
                 counters.update(self.layout.counters)
 
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Let go of everything. JAX's caches keep the static parts of a model, and with them its sites."""
+        for part in (*self.sites.values(), *self._slots, *self._hosts, self.keyring, self):
+            vars(part).clear()
+
     def _site_of(self, draw: keys.Draw) -> Site:
         return draw.builder.site or self.sites[self.layout.modules[0]]
 

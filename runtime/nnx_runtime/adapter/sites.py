@@ -12,6 +12,7 @@ from flax import nnx
 from flax.core import Scope
 
 from nnx_runtime import internals
+from nnx_runtime.adapter.keys import LinenStream
 from nnx_runtime.paths import ModulePlace
 
 if TYPE_CHECKING:
@@ -50,7 +51,9 @@ def _tracked_class(cls: Any) -> type:
         @functools.wraps(function)
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             site = vars(self).get(SITE)
-            return site.call(self, name, function, args, kwargs) if site else function(self, *args, **kwargs)
+            if site is None or not site.is_open:
+                return function(self, *args, **kwargs)
+            return site.call(self, name, function, args, kwargs)
 
         return method
 
@@ -82,10 +85,12 @@ def _question(text: str) -> tuple[Callable[..., bool], list[Any]]:
 
 
 class Site:
+    is_open = False  # after the call
+
     def __init__(self, session: "Session", place: ModulePlace, parent: "Site | None"):
         self.session, self.place, self.parent = session, place, parent
         self.is_lifted: bool = bool(place.lift or (parent and parent.is_lifted))
-        self.ran = False
+        self.is_open, self.ran = True, False
         self.draws_keys = False  # it, or a module below it
         self._running = False
         self._sown: dict[tuple[str, str], bool] = {}  # and whether in Linen's default way
@@ -136,6 +141,9 @@ class Site:
 
         def first_pass() -> None:
             copy, copied_args = nnx.clone((module, args), graph=True)
+            for _, node in nnx.iter_graph(copy, graph=True):
+                if isinstance(node, LinenStream):
+                    node.force_retrace()
             function(copy, *copied_args, **kwargs)
 
         # Linen traces the body of a scan twice, and both passes advance its counters.
@@ -147,9 +155,9 @@ class Site:
             self._running = False
 
     def sow(self, module: Any, collection: str, name: str, value: Any, reduce_fn: Any, init_fn: Any) -> bool:
-        scope = self.scope
-        if not scope.is_mutable_collection(collection):
+        if not self.is_open or not self.scope.is_mutable_collection(collection):
             return False
+        scope = self.scope
         self.enter()
         appends = reduce_fn is None and init_fn is None
         reduce_fn, init_fn = reduce_fn or _append, init_fn or tuple

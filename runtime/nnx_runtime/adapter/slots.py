@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from nnx_runtime.adapter.sites import Site
 
 
+def _same_type(new: Any, old: Any) -> bool:
+    arrays = isinstance(new, jax.Array) and isinstance(old, jax.Array)
+    return arrays and (new.shape, new.dtype) == (old.shape, old.dtype)
+
+
 @functools.cache
 def _tracked_class(cls: Any) -> type:
     """A variable type that reports to its slot. Copies made by transforms keep both."""
@@ -28,7 +33,9 @@ def _tracked_class(cls: Any) -> type:
 
     def set_value(self: Any, value: Any, **options: Any) -> None:
         if self.linen_slot.allows_write():
-            cls.set_value(self, value, **options)
+            # `variable[...] = value` would trace a scatter, where a replacement does the same.
+            whole = options.get("index") is ... and _same_type(value, self.get_raw_value())
+            cls.set_value(self, value, **({} if whole else options))
 
     def replace(self: Any, *args: Any, **updates: Any) -> Any:
         # Another value in the same role, as for tied weights, is no use of this variable.
@@ -40,13 +47,16 @@ def _tracked_class(cls: Any) -> type:
 
 
 class Slot:
+    # What is left after the call, when the variable is an ordinary one again.
+    used, mutable, ignores_writes = True, True, False
+    _error: Callable[[], Exception] | None = None
+
     def __init__(self, site: "Site", place: VariablePlace):
         self.site, self.place, self.variable = site, place, place.variable
         self.mutable = site.session.store.is_mutable(place.address)
         self.stored: Any = None  # as Linen holds it, in its box
         self.bound: Any = None  # as the model got it
         self.is_new = self.used = self.ignores_writes = False
-        self._error: Callable[[], Exception] | None = None
         # An initializer that the caller partitioned in Linen's way gives a box.
         value, metadata = boxes.open_box(self.variable.get_raw_value())
         internals.set_raw_value(self.variable, value)

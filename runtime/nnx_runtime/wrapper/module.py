@@ -8,7 +8,7 @@ from typing import Any
 import flax.linen as nn
 from flax import nnx
 
-from nnx_runtime import boxes, introspection, places
+from nnx_runtime import boxes, internals, introspection, places
 from nnx_runtime.absent import Absent
 from nnx_runtime.wrapper import binding, standalone, storage
 
@@ -40,7 +40,7 @@ def _yielding_to_linen(name: str) -> Any:
     return property(get)
 
 
-class LinenToNNX(nnx.Module, metaclass=_PassThrough):
+class LinenToNNX(internals.WatchedCopies, metaclass=_PassThrough):
     """A Linen module as an NNX module. `lazy_init` or `load_linen_variables` gives it its variables.
 
     Calls, methods, fields and `setup` attributes are those of the Linen module.

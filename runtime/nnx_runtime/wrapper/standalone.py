@@ -68,6 +68,13 @@ def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
             for item in changed.pop(address):
                 nnx.Module.sow(wrapper, collection, "/".join(path), item)
     storage.write(wrapper, changed)
+    updates = list(changed.values()), [wrapper.linen_rngs[name].count for name in drawn]
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(updates)):
+        internals.warn_if_dropped(
+            wrapper,
+            f"LinenToNNX({type(wrapper.linen_module).__name__}) drew keys or changed state inside a JAX transform"
+            " that did not return it, so every call repeats the same. Use NNX's transform, or return the model.",
+        )
     return result
 
 
