@@ -6,7 +6,12 @@ import difflib
 
 import click
 
-from nnx_codemod.report.codes import CODES
+from nnx_codemod.callers.codes import CODES as CALLER_CODES
+from nnx_codemod.report.codes import CODES as CLASS_CODES
+from nnx_codemod.report.findings import CODES as FINDING_CODES
+
+SECTIONS = {"Classes": CLASS_CODES, "Callers": CALLER_CODES, "Annotations and SARIF": FINDING_CODES}
+CODES = {name: code for section in SECTIONS.values() for name, code in section.items()}
 
 
 def _complete(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[str]:
@@ -22,7 +27,9 @@ def command(code: str | None) -> None:
     """
     page = click.HelpFormatter()
     if code is None:
-        page.write_dl([(name, CODES[name].title) for name in sorted(CODES)])
+        for heading, codes in SECTIONS.items():
+            with page.section(heading):
+                page.write_dl([(name, codes[name].title) for name in sorted(codes)])
     elif (name := code.lower().replace("_", "-")) in CODES:
         page.write_text(f"{name}: {CODES[name].title}")
         for heading, text in (("Why", CODES[name].why), ("What to do", CODES[name].remedy)):

@@ -8,15 +8,37 @@ from typing import Literal
 
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.project.layout import repository_top
+from nnx_codemod.report.codes import Code
 from nnx_codemod.report.model import Outcome
 from nnx_codemod.report.run import RunReport, code_of, is_converted
+
+Level = Literal["note", "warning", "error"]
+
+#: The findings that are not reasons of a class.
+CODES = {
+    "convertible": Code(
+        "A Linen class that converts to NNX",
+        "The class can be rewritten as an NNX module that computes the same.",
+        "Run `nnx-codemod` on the file, or mark the class `# nnx-codemod: skip` to keep it in Linen.",
+    ),
+    "outdated-wrapper": Code(
+        "Wrappers that are out of date",
+        "No class changes, but this file has a wrapper that is no longer needed, or lacks one.",
+        "Run `nnx-codemod` on the project.",
+    ),
+    "unreadable-file": Code(
+        "A file that cannot be read",
+        "The file may define or use Linen classes, but cannot be read, decoded or parsed. It was left as it is.",
+        "Fix the cause in the message and run again, or add the file to `exclude`.",
+    ),
+}
 
 
 @dataclass(frozen=True)
 class Finding:
     path: Path
     line: int
-    level: Literal["note", "warning", "error"]
+    level: Level
     code: str
     title: str
     message: str
@@ -25,28 +47,32 @@ class Finding:
 def findings_of(run: RunReport) -> list[Finding]:
     """Warnings for what can be converted, notes for what cannot. Skipped classes give nothing."""
     found = []
+
+    def add(path: Path, line: int, level: Level, code: str, message: str) -> None:
+        found.append(Finding(path, line, level, code, (CODES.get(code) or code_of(code)).title, message))
+
     for report in run.classes:
         name = report.id.qualname
         if is_converted(report):
             message = f"{name} {'was' if run.written else 'can be'} converted to NNX ({report.outcome})."
             if report.new_arguments:
                 message += f" New arguments: {', '.join(argument for argument, _ in report.new_arguments)}."
-            title = "A Linen class that converts to NNX"
-            found.append(Finding(report.id.path, report.line, "warning", "convertible", title, message))
+            add(report.id.path, report.line, "warning", "convertible", message)
         if report.outcome is not Outcome.SKIPPED:
             for reason in (*report.reasons, *report.notes):
-                code = code_of(reason.code)
-                message = f"{name} ({report.outcome}): {reason.message}\n{code.remedy}".rstrip()
-                found.append(Finding(reason.path, reason.line, "note", reason.code, code.title, message))
-    if not any(finding.level == "warning" for finding in found):
-        title, message = "Wrappers that are out of date", "nnx-codemod updates the wrappers in this file."
-        found += [
-            Finding(change.path, 1, "warning", "outdated-wrapper", title, message) for change in run.changes
-        ]
+                message = f"{name} ({report.outcome}): {reason.message}\n{code_of(reason.code).remedy}"
+                add(reason.path, reason.line, "note", reason.code, message.rstrip())
+    if not any(map(is_converted, run.classes)):
+        for change in run.changes:
+            add(
+                change.path,
+                1,
+                "warning",
+                "outdated-wrapper",
+                "nnx-codemod updates the wrappers in this file.",
+            )
     for error in run.conversion.errors:
-        found.append(
-            Finding(error.path, 0, "error", "unreadable-file", "A file that cannot be read", error.message)
-        )
+        add(error.path, 0, "error", "unreadable-file", error.message)
     return found
 
 
