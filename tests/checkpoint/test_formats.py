@@ -96,7 +96,7 @@ def test_orbax_train_state_restores_into_nnx_and_goes_back(tmp_path, options, fu
     state = m.net_state()
     source = save_orbax(tmp_path / "linen", state, **options)
     before = m.contents(source)
-    m.run(source, tmp_path / "nnx", function)
+    m.run(source / "../linen", tmp_path / "nnx", function)
     assert m.contents(source) == before
 
     model, optimizer = m.net_and_optimizer(nnx.Rngs(0))
@@ -214,6 +214,13 @@ def test_damaged_orbax_checkpoint(tmp_path, options, damage):
         m.run(tmp_path / "linen", tmp_path / "nnx")
     assert len(str(caught.value)) < 900
     assert [path.name for path in tmp_path.iterdir()] == ["linen"]
+
+
+def test_early_orbax_checkpoint_gets_advice(tmp_path):
+    source = save_orbax(tmp_path / "linen", m.variables_of(m.LinenNet), use_ocdbt=False)
+    (source / "_METADATA").rename(source / "checkpoint")
+    with pytest.raises(CheckpointError, match="Restore it and save it again"):
+        open_source(source)
 
 
 class Touch:

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Any
+from unittest import mock
 
 from flax import nnx
 
@@ -50,13 +51,18 @@ def build_model(function: Callable[..., Any], reference: str, without: Collectio
 
     try:
         # Annotated variables would otherwise need the mesh of the training run.
-        with nnx.use_eager_sharding(False):
+        with nnx.use_eager_sharding(False), mock.patch.object(nnx.RngStream, "__call__", _same_key):
             model, optimizer = nnx.eval_shape(build, graph=True)
         return Model.of(model, optimizer, without)
     except CheckpointError:
         raise
     except (Exception, SystemExit) as error:
         raise _failure(f"--model {reference}: building the model failed", error) from error
+
+
+def _same_key(stream: nnx.RngStream) -> Any:
+    """Only shapes matter here, and advancing a stream under a trace takes longer with every key drawn."""
+    return stream.key.get_value()
 
 
 def _failure(heading: str, error: BaseException) -> CheckpointError:

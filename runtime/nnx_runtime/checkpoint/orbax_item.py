@@ -86,13 +86,16 @@ class Item:
         return Stored(keys, self._arrays[keys].shape)
 
     def _spec(self, root: Path, keys: KeyPath) -> dict[str, Any]:
-        name = _name(keys)
+        name, root = _name(keys), root.resolve()
         if {"", ".", ".."} & set(name.split("/")):
             raise CheckpointError(f"{self.path}: {name!r} cannot be the name of an array")
-        store: dict[str, Any] = {"driver": "file", "path": f"{root.absolute()}/{name}/"}
+        store: dict[str, Any] = {"driver": "file", "path": f"{root}/{name}/"}
         if self._ocdbt:
-            base = {"driver": "file", "path": f"{root.absolute()}/"}
+            base = {"driver": "file", "path": f"{root}/"}
             store = {"driver": "ocdbt", "base": base, "path": f"{name}/"}
+            if root != self.path.resolve():
+                # Every commit writes a node of the index again, and old ones stay on disk.
+                store["config"] = {"max_decoded_node_bytes": 32 << 10}
         return {"driver": "zarr3" if self._metadata.get("use_zarr3") else "zarr", "kvstore": store}
 
     def write(self, destination: Path, tree: Tree, advance: Advance) -> None:
