@@ -58,7 +58,7 @@ class Verifier:
     def verify(self, converted: Tree, targets: Sequence[ClassId]) -> list[Verdict]:
         files = {target: target.path.relative_to(converted.root).as_posix() for target in sorted(targets)}
         self.session.use(self.original, converted, set(files.values()))
-        trees = {file: ast.parse(converted.source(file)) for file in files.values() if file.endswith(".py")}
+        trees = {file: tree for file in set(files.values()) if (tree := _parse(converted, file))}
         lines = {(file, name): node.lineno for file, tree in trees.items() for name, node in classes(tree)}
         places = [(file, target.qualname) for target, file in files.items()]
         # Parents tend to come last in a file, and their cases bring their children's.
@@ -129,7 +129,11 @@ class Verifier:
         verdict = Verdict(target, line or 1, Status.UNVERIFIED)
         answer: dict[str, Any] = {}
         if line is None:
-            why = "the class no longer exists" if file.endswith(".py") else "a notebook cannot be imported"
+            why = (
+                "the class no longer exists"
+                if _parse(converted, file)
+                else "this Python cannot import the file"
+            )
             verdict = replace(verdict, reason=why)
         elif not (cases := self._cases_of(place)):
             verdict = replace(verdict, reason=self._obstacles.get(place, _NO_CASE))
@@ -145,6 +149,13 @@ class Verifier:
         reached = frozenset(map(tuple, answer.get("reached", ())))
         involved = {file, *answer.get("imported", converted.texts)}
         return _Result(verdict, reached, {file: converted.source(file) for file in involved})
+
+
+def _parse(tree: Tree, file: str) -> ast.Module | None:
+    """`None` for a notebook, and for syntax that is newer than the interpreter."""
+    with contextlib.suppress(SyntaxError):
+        return ast.parse(tree.source(file)) if file.endswith(".py") else None
+    return None
 
 
 def _with_answer(verdict: Verdict, answer: dict[str, Any], root: Path) -> Verdict:
