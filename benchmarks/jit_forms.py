@@ -170,6 +170,7 @@ FORMS: dict[str, Callable[..., Step]] = {
 
 
 def seconds(step: Step, calls: int) -> float:
+    step().block_until_ready()  # compiles the first time, and refills the CPU's caches later
     start = time.process_time()
     for _ in range(calls):
         loss = step()
@@ -187,7 +188,7 @@ def main() -> None:
     x = jax.random.normal(jax.random.key(1), (4, 16, WIDTH))
     for name, module, build, calls in (
         ("MLP", LinenMLP(), MLP, 100),
-        ("transformer", LinenTransformer(), transformer, 10),
+        ("transformer", LinenTransformer(), transformer, 20),
     ):
         steps = {"Linen": linen_step(module, x, options.donate)}
         for form_name, form in FORMS.items():
@@ -195,8 +196,6 @@ def main() -> None:
             steps[form_name] = form(
                 model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param), x, options.donate
             )
-        for step in steps.values():
-            seconds(step, 3)  # compiles
         rounds = [
             {label: seconds(step, calls) for label, step in steps.items()} for _ in range(options.rounds)
         ]

@@ -98,7 +98,7 @@ CASES = {
         (STATE, "state = step(state)\nclass Logger:\n    def log(self):\n        print(state.step)  # here"),
         (START, "print(jax.tree.leaves(params)[0])  # here"),
         (START, "later = (model.apply(params, x) for x in X)  # here"),
-        (START, "del params  # here"),
+        (START, "del params['params']  # here"),
         (START, "def f(*trees):\n    return trees\nf(params)  # here"),
         ("", "def build():\n    return NNXToLinen(MLP).init(KEY, X)  # here"),
         (
@@ -120,6 +120,7 @@ CASES = {
     ],
     "several-configurations": [
         (START, "NNXToLinen(MLP, rate=0.5).apply(params, X)  # here"),
+        ("", "m = NNXToLinen(MLP)\nif Y[0]:\n    m = NNXToLinen(Normed)\nv = m.init(KEY, X)  # here"),
         (
             "",
             "params = NNXToLinen(MLP, np.n).init(KEY, X)\nnp.n = 2\nNNXToLinen(MLP, np.n).apply(params, X)  # here",

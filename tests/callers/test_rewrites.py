@@ -69,8 +69,9 @@ SCRIPTS = {
         model = NNXToLinen(MLP)
         variables = model.init(KEY, next(batches))
         print(model.apply(variables, next(batches)))
+        del variables, batches
         """,
-        ["example_x = next(batches)"],
+        ["example_x = next(batches)", "del batches"],
     ),
     "step by hand, static module": (
         """
@@ -92,7 +93,7 @@ SCRIPTS = {
 
         main()
         """,
-        ["def step(model, x, rate):", "nnx.jit_partial(step, model, static_argnums=2, graph_updates=False)"],
+        ["def step(model, x, rate):", "nnx.jit_partial(step, model, static_argnums=2, graph=False)"],
     ),
     "epochs in a function, donation, names that clash": (
         """
@@ -146,6 +147,23 @@ SCRIPTS = {
         print(y, model.apply(variables, X))
         """,
         ["y = nnx.clone(model)(9 + X, train=True)", "y = forward(model, 3 + X)"],
+    ),
+    "output of init, two constructions through one function": (
+        """
+        class TrainState(TrainState):
+            batch_stats: dict
+
+        def start(module):
+            y, variables = module.init_with_output(KEY, 2 * X, train=True)
+            print(y)
+            stats = variables["batch_stats"]
+            return TrainState.create(apply_fn=module.apply, params=variables["params"], batch_stats=stats, tx=optax.sgd(1))
+
+        start(NNXToLinen(Normed))
+        state = start(NNXToLinen(Normed))
+        print(state.apply_fn({"params": state.params, "batch_stats": state.batch_stats}, X))
+        """,
+        ["y = nnx.clone(model)(2 * X, train=True)", "= start(Normed)"],
     ),
     "two models": (
         """
@@ -242,6 +260,45 @@ def test_script_prints_the_same(project, name):
     assert "NNXToLinen" not in text and "apply" not in text
     assert before and project.run() == pytest.approx(before, rel=1e-4, abs=1e-6), text
     assert not project.rewrite().texts
+
+
+@pytest.mark.parametrize(
+    ("constructor", "mode"),
+    [
+        ("self.a = self.b = MLP(in_features=3, rngs=rngs)", "graph_updates"),
+        ("self.a = MLP(in_features=3, rngs=rngs); self.b = nnx.Sequential(self.a.linear)", "graph_updates"),
+        ("self.a = nnx.Sequential(*[nnx.Linear(3, 3, rngs=rngs)] * 2)", "graph_updates"),
+        ("self.a = nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.relu); self.sizes = [3]", "graph"),
+        ("self.a = nnx.Linear(3, 3, rngs=rngs); self.c = jnp.ones(3)", None),
+    ],
+)
+def test_the_jit_form_suits_the_model(project, constructor, mode):
+    project.script(f"""
+        from flax import nnx
+
+        class Net(nnx.Module):
+            def __init__(self, *, rngs):
+                {constructor}
+
+            def __call__(self, x):
+                return self.a(x)
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(state):
+            return state.apply_gradients(grads=jax.grad(lambda p: state.apply_fn(p, X).sum())(state.params))
+
+        model = NNXToLinen(Net)
+        state = TrainState.create(apply_fn=model.apply, params=model.init(KEY, X), tx=optax.sgd(0.1))
+        for _ in range(2):
+            state = step(state)
+        print(state.step)
+        """)
+    (flow,) = project.rewrite().flows
+    assert (
+        f"donate_argnums=0, {mode}=False" if mode else "@nnx.jit(donate_argnums=(0, 1))"
+    ) in project.read()
+    assert [note.code for note in flow.notes] == ([] if mode else ["slow-jit"])
+    assert project.run() == [2]
 
 
 def test_tabulate(project):

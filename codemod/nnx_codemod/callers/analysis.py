@@ -70,16 +70,18 @@ def analyse(callables: Callables, flows: list[Flow], protection: Callable[[Path]
     factories: frozenset[Flow] = frozenset()
     while True:
         t = _trace(callables, [flow for flow in flows if flow not in result.kept], factories)
-        if not t.plan.blockers and t.plan.factories <= factories:
+        if not t.plan.factories <= factories:
+            factories |= t.plan.factories
+            continue
+        if not t.plan.blockers:
             checks.check_all(t, protection)
         result.plan = t.plan
         result.kept |= t.plan.blockers
         result.followers |= t.plan.followers
         result.initialized |= t.plan.initialized
         result.class_uses |= t.plan.class_uses
-        if not t.plan.blockers and t.plan.factories <= factories:
+        if not t.plan.blockers:
             return result
-        factories |= t.plan.factories
 
 
 def _trace(callables: Callables, flows: list[Flow], factories: frozenset[Flow]) -> Tracer:

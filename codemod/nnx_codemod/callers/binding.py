@@ -105,7 +105,7 @@ class _Binder:
     def _unjitted(self, node: ast.Call, transform: Transform) -> ast.expr:
         """`step` for a call of `jit(step)`, if that name means the same at the call."""
         inner = transform.call.args[0] if transform.call and self.callables.applied(transform.call) else None
-        root = inner and _root_name(inner)
+        root = _root_name(inner) if inner else None
         if (
             inner
             and root
@@ -216,7 +216,8 @@ class _Binder:
                 signatures.option(f"{prefix}argnums", numbers),
                 signatures.option(f"{prefix}argnames", names),
             ]
-        return [*filter(None, options), "graph_updates=False"]
+        # Tree mode is a little faster, but refuses a layer that is held twice.
+        return [*filter(None, options), "graph=False" if self.step.is_tree else "graph_updates=False"]
 
     def _write(self, options: list[Code]) -> None:
         for (scope, objects), (name, function, users) in self.bindings.places.items():

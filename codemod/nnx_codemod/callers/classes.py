@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from functools import cached_property
 
-from nnx_codemod.callers.callables import positional_names
+from nnx_codemod.callers.callables import parameter_names, positional_names
 from nnx_codemod.callers.lookup import Lookup, literal
 from nnx_codemod.project.file import parameters
 
@@ -103,6 +103,11 @@ class ModelClass:
     def has_statistics(self) -> bool:
         return any(name.endswith(_WITH_STATISTICS) for name in self._library_names)
 
+    @property
+    def may_decode(self) -> bool:
+        options = (node for node in self._reach if isinstance(node, ast.keyword) and node.arg == "decode")
+        return any(literal(option.value) is not False for option in options)
+
     @cached_property
     def other_state(self) -> ast.AST | None:
         """Where the class, or one that it builds, behaves differently without the adapter."""
@@ -129,6 +134,63 @@ class ModelClass:
                 if not is_layer and makes_arrays(self.lookup, value):
                     return True
         return False
+
+    @cached_property
+    def may_share_layers(self) -> bool:
+        """False only if each layer goes to one place as it is built, so that the model is a tree."""
+        functions = (node for node in self._reach if isinstance(node, ast.FunctionDef))
+        return any(self._shares(f) for f in functions if f.name == "__init__" or "rngs" in parameter_names(f))
+
+    def _shares(self, function: ast.FunctionDef) -> bool:
+        holders = {"rngs"}
+        for node in ast.walk(function):
+            if isinstance(node, ast.BinOp) and self._builds(node):  # [layer] * n
+                return True
+            if (
+                isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr)
+                and node.value
+                and self._builds(node.value)
+            ):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                if len(targets) > 1 or not isinstance(targets[0], ast.Name | ast.Attribute | ast.Subscript):
+                    return True
+                holders.add(ast.unparse(targets[0]).partition("[")[0])
+        for node in ast.walk(function):
+            if isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) in holders:
+                if self._is_handed_on(node):
+                    return True
+            elif isinstance(node, ast.arg) and node.annotation and "Module" in ast.unparse(node.annotation):
+                return True
+        return False
+
+    def _builds(self, value: ast.expr) -> bool:
+        """Whether the expression may make a layer or a variable, rather than just ask for a shape."""
+        if self.lookup.called(value).endswith("eval_shape"):
+            return False
+        if isinstance(value, ast.Call) and (
+            self.lookup.called(value).removeprefix("flax.nnx.")[:1].isupper()
+            or isinstance(self.lookup.definition(value.func), ast.ClassDef)
+        ):
+            return True
+        children = (c.value if isinstance(c, ast.keyword) else c for c in ast.iter_child_nodes(value))
+        return getattr(value, "id", "") == "rngs" or any(
+            self._builds(c) for c in children if isinstance(c, ast.expr)
+        )
+
+    def _is_handed_on(self, node: ast.Name | ast.Attribute) -> bool:
+        top: ast.AST = node
+        while (
+            isinstance(parent := self.lookup.parent(top), ast.Attribute | ast.Subscript)
+            and parent.value is top
+        ):
+            top = parent
+        if isinstance(getattr(top, "ctx", None), ast.Store) or getattr(parent, "func", None) is top:
+            return False
+        if getattr(node, "id", "") == "rngs":  # layers fork the streams that they are given
+            return not isinstance(parent, ast.keyword | ast.Call)
+        return not any(
+            self.lookup.called(n).endswith("eval_shape") for n in self.lookup.file(node).ancestors(node)
+        )
 
 
 def makes_arrays(lookup: Lookup, node: ast.AST) -> bool:

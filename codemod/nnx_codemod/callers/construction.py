@@ -92,6 +92,8 @@ def constructor(
         first.insert(0, key)
     examples: list[Code] = [stand_ins.get(argument, argument) for argument in inputs.args]
     examples += [(f"{k.arg}=", stand_ins[k.value]) if k.value in stand_ins else k for k in inputs.keywords]
+    if (rival := t.plan.arrivals.setdefault(receiver, flow)) is not flow:
+        t.plan.factories |= {flow, rival}
     if flow in t.factories:
         return first, call(receiver, *added), examples
     if not _can_move(t, module, receiver):

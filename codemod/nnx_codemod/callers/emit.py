@@ -27,6 +27,8 @@ class Step:
     path: Path
     qualname: str
     objects: tuple[str, ...]
+    #: Whether no layer of the models is reachable in two ways.
+    is_tree: bool
 
 
 def emit(plan: Plan, callables: Callables) -> tuple[dict[Path, str], dict[Step, ast.FunctionDef]]:
@@ -77,7 +79,8 @@ def _functions(writer: Writer, plan: Plan, renames: dict[Variable, str]) -> dict
             )
         if is_step and isinstance(function, ast.FunctionDef):
             file = plan.lookup.file(function)
-            steps[Step(file.path, file.qualname(function), tuple(change.added))] = function
+            is_tree = not any(flow.model_class.may_share_layers for flow in plan.hot_steps[function][0])
+            steps[Step(file.path, file.qualname(function), tuple(change.added), is_tree)] = function
     for node, (function, arguments) in plan.arguments.entries.items():
         if arguments:
             signatures.rewrite_call(writer, changes[function], node, dict(arguments))

@@ -98,7 +98,8 @@ def _name(t: Tracer, node: ast.Name) -> Value:
         # Left out of `reads`, since this may be a flow's variable that some other run of the code has set.
         return Plain(t.term(t.lookup.resolve(node) or variable or node.id))
     if isinstance(value, Ambiguous):
-        return t.block(value, node, "several-weight-sets", "{} holds different things on different paths")
+        code = "several-configurations" if value.is_module else "several-weight-sets"
+        return t.block(value, node, code, "{} holds different things on different paths")
     if not is_lost(value):
         t.plan.reads.put(node, outline(value), flows(value))
     is_local = variable[0] is t.frame.scope or isinstance(variable[0].node, COMPREHENSIONS)

@@ -274,7 +274,8 @@ def _why_unbound(t: Tracer, callee: Callee, given: dict[str, Value]) -> str:
 
 def _receive(t: Tracer, node: ast.Call, result: Value) -> Value:
     if t.vanishes(result):
-        names = [t.create(instance, role, node) for instance, role in returned_objects(result)]
+        is_discarded = isinstance(t.lookup.parent(node), ast.Expr)
+        names = [t.create(*pair, node) for pair in returned_objects(result) if not is_discarded]
         t.plan.hoist(node, flows(result), (joined([*names]), " = ", node) if names else node)
         return with_parts(result, lambda part: replace(part, is_returned=False))
     return unpacked_at_once(t, node, result)

@@ -79,8 +79,8 @@ def method(t: Tracer, node: ast.Call, name: str, owner: Value) -> Value | None:
         return _bound_call(t, node, name, owner)
     if not isinstance(owner, Module) or owner.is_apply:
         return None
-    if name == "init":
-        return _init(t, node, node.func.value, owner)
+    if name in ("init", "init_with_output"):
+        return _init(t, node, node.func.value, owner, with_output=name != "init")
     if name == "tabulate":
         return _tabulate(t, node, node.func.value, owner, node)
     if name == "bind" and len(node.args) == 1 and not node.keywords:
@@ -102,7 +102,9 @@ def call(t: Tracer, node: ast.Call, function: Value) -> Value | None:
 
 def field(t: Tracer, node: ast.Attribute, module: Module) -> Value:
     instances = _visible_instances(t, module)
-    if not instances or not module.flow.model_class.stores(node.attr):
+    if not module.flow.model_class.stores(node.attr):
+        return t.block(module, node, "flow-escapes", "{} is neither a field nor a known use of a module")
+    if not instances:
         return t.block(module, node, "flow-escapes", "{} is read where no model would have it")
     t.plan.replacements.put(node, (t.holder(instances[0], MODEL, node), f".{node.attr}"), [module.flow])
     return Plain(t.term("member", module.configuration, node.attr))
@@ -176,7 +178,9 @@ def _build(
     return built
 
 
-def _init(t: Tracer, node: ast.Call, receiver: ast.expr, module: Module) -> Value:
+def _init(
+    t: Tracer, node: ast.Call, receiver: ast.expr, module: Module, *, with_output: bool = False
+) -> Value:
     split = _split(t, node, node, module, "rngs", ())
     built = split and _build(t, node, receiver, module, *split)
     if not split or not built:
@@ -193,7 +197,15 @@ def _init(t: Tracer, node: ast.Call, receiver: ast.expr, module: Module) -> Valu
     t.plan.hoist(node, [flow], *statements)
     t.plan.initialized.add(flow)
     names = (PARAMS, STATS) if flow.model_class.has_statistics else (PARAMS,)
-    return Record("variables", tuple((name, t.memory.renew(instance, name)) for name in names))
+    variables = Record("variables", tuple((name, t.memory.renew(instance, name)) for name in names))
+    if not with_output:
+        return variables
+    if flow.model_class.may_decode:
+        return t.block(module, node, "other-collections", "{} may allocate a decoding cache")
+    # `init` leaves the statistics as they start.
+    target = call_of(nnx("clone"), model) if flow.model_class.has_statistics else model
+    t.plan.replacements.put(node, call_of(_method_of(target, split[1]), *examples), [flow])
+    return unpacked_at_once(t, node, tuple_of(Plain(), variables))
 
 
 def _method_of(model: Code, name: str) -> Code:

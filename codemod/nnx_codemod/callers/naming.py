@@ -76,7 +76,7 @@ def _candidates(plan: Plan, holder: Holder) -> Iterator[str]:
         first = [holder.role] if len(rivals) == 1 else []
     yield from first
     yield from (f"{p}_{holder.role}" for p in prefixes)
-    yield from (holder.role, f"nnx_{holder.role}")
+    yield from (holder.role, f"nnx_{holder.role}") if len(rivals) == 1 else (holder.role,)
     yield from (f"{holder.role}_{number}" for number in itertools.count(2))
 
 

@@ -74,8 +74,9 @@ class Plan:
         self.transformations: set[Variable] = set()
         #: Each `NNXToLinen.of(Class)` that only names a method for a flow's `apply`.
         self.class_uses: set[ast.Call] = set()
-        #: Where each flow's constructor arguments move to.
+        #: Where each flow's constructor arguments move to, and the reverse.
         self.destinations: dict[Flow, ast.AST] = {}
+        self.arrivals: dict[ast.AST, Flow] = {}
         #: The flow and the layout of each call that writes or reads a checkpoint.
         self.saves: dict[ast.Call, tuple[Flow, str]] = {}
         self.restores: dict[ast.Call, tuple[Flow, str]] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import io
+import re
 import tokenize
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -81,6 +82,8 @@ def rewrite_header(writer: Writer, change: Change, returns: Code | None) -> None
 
     def text() -> str:
         code = formatter.statement(formatter.dedented(writer.render(header, function), indent), indent)
+        # Black leaves out this comma after `*`, for the sake of Python 3.5.
+        code = re.sub(r"(,\n[^\n#]*[^,\s#])(\n\)[^\n]*:)$", r"\1,\2", code)
         return formatter.indented(code, indent).removeprefix(indent)
 
     edits.replace_span(start, end, text, outermost=True)

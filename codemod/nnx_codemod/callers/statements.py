@@ -81,6 +81,8 @@ def _statement(t: Tracer, node: ast.stmt) -> bool:
             for default in (*node.args.defaults, *node.args.kw_defaults):
                 if default:
                     t.plain(default)
+        case ast.Delete(targets):
+            _delete(t, node, targets)
         case ast.ClassDef() | ast.AnnAssign():
             pass
         case _:
@@ -97,6 +99,17 @@ def _other(t: Tracer, node: ast.stmt) -> None:
             t.plain(child)
     for target in targets:
         store(t, target, Plain())
+
+
+def _delete(t: Tracer, node: ast.stmt, targets: list[ast.expr]) -> None:
+    values = {target: t.evaluate(target) for target in targets}
+    gone = [target for target, value in values.items() if isinstance(target, ast.Name) and t.vanishes(value)]
+    rest: list[Code] = [target for target in targets if target not in gone]
+    for target, value in values.items():
+        if target not in gone:
+            t.as_plain(value, target)
+    if gone:
+        t.plan.statements.put(node, ("del ", joined(rest)) if rest else None, flows(*values.values()))
 
 
 def _case(t: Tracer, case: ast.match_case) -> Callable[[], bool]:
@@ -162,7 +175,9 @@ def _assign(t: Tracer, node: ast.stmt, target: ast.expr, source: ast.expr) -> No
         t.plan.statements.put(node, None, flows(value))
     elif t.shrinks(value):
         new_source = repack(t, source, value, returned=False)
-        t.plan.statements.put(node, (_pattern(t, target, value, source), " = ", new_source), flows(value))
+        targets = _pattern(t, target, value, source)
+        is_ignored = isinstance(targets, tuple) and [getattr(name, "id", "") for name in targets] == ["_"]
+        t.plan.statements.put(node, new_source if is_ignored else (targets, " = ", new_source), flows(value))
     store(t, target, with_parts(value, lambda part: replace(part, is_returned=False)))
 
 

@@ -69,13 +69,23 @@ def _refuse(t: Tracer, node: ast.AST, values: dict, code: str, message: str) -> 
 def train_state_classes(lookup: Lookup, node: ast.expr) -> list[ast.ClassDef] | None:
     """The project's classes between `node` and Flax's `TrainState`. `None` if it is no train state."""
     found: list[ast.ClassDef] = []
-    while lookup.external(node) != _TRAIN_STATE:
-        definition = lookup.definition(node)
-        if not isinstance(definition, ast.ClassDef) or len(definition.bases) != 1 or definition in found:
+    while (meaning := _meaning(lookup, node)) != _TRAIN_STATE:
+        if not isinstance(meaning, ast.ClassDef) or len(meaning.bases) != 1 or meaning in found:
             return None
-        found.append(definition)
-        node = definition.bases[0]
+        found.append(meaning)
+        node = meaning.bases[0]
     return found
+
+
+def _meaning(lookup: Lookup, node: ast.expr) -> ast.AST | str:
+    """Also sees through `class TrainState(TrainState)`, where one name is first an import and then a class."""
+    match [binding.node for binding in lookup.scope(node).lookup(getattr(node, "id", ""))]:
+        case [ast.alias() as alias, ast.ClassDef() as subclass] if [
+            ast.unparse(b) for b in subclass.bases
+        ] == [subclass.name]:
+            module = getattr(lookup.parent(alias), "module", "")
+            return f"{module}.{alias.name}" if node in subclass.bases else subclass
+    return lookup.definition(node) or lookup.external(node)
 
 
 def _create(t: Tracer, node: ast.Call, subclasses: list[ast.ClassDef]) -> Value:
@@ -91,8 +101,8 @@ def _create(t: Tracer, node: ast.Call, subclasses: list[ast.ClassDef]) -> Value:
     if method := next(methods, None):
         t.plan.block(owners, method, "custom-train-state", f"the train state defines `{method.name}`")
     fields: dict[str | int, Value] = {"params": values["params"]}
-    if isinstance(module, Module) and module.is_apply and models.describes(t, node, module, instance):
-        fields["apply_fn"] = module
+    if isinstance(module, Module) and module.is_apply:
+        fields["apply_fn"] = module if models.describes(t, node, module, instance) else Lost()
     elif module:
         t.as_plain(module, sources["apply_fn"])
         t.drop(sources["apply_fn"], owners)

@@ -40,7 +40,7 @@ def library_call(t: Tracer, node: ast.Call, name: str) -> Value | None:
     if name in TREE_MAPS and len(node.args) > 1:
         t.plain(node.args[0])
         return _map(t, node, {argument: t.evaluate(argument) for argument in node.args[1:]})
-    if name == "print":
+    if name in ("print", "pprint.pprint"):
         for argument in node.args:
             _as_tree(t, argument, t.evaluate(argument))
         return Plain()

@@ -58,6 +58,7 @@ class Ambiguous:
     """Different things on different paths."""
 
     flows: frozenset[Flow]
+    is_module: bool
 
 
 @dataclass(frozen=True)
@@ -248,4 +249,5 @@ def _join(a: Value, a_memory: Memory, b: Value, b_memory: Memory, both: Memory) 
         return Lost()
     if isinstance(a, Key) and isinstance(b, Key) and a.flow is b.flow:
         return Key(a.flow, fresh())
-    return Ambiguous(flows(a, b)) if flows(a, b) else Plain()
+    is_module = all(isinstance(v, Module | Plain) or getattr(v, "is_module", False) for v in (a, b))
+    return Ambiguous(flows(a, b), is_module) if flows(a, b) else Plain()
