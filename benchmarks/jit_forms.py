@@ -70,7 +70,7 @@ def transformer(rngs: nnx.Rngs) -> nnx.Module:
     return nnx.Sequential(*(Block(rngs) for _ in range(LAYERS)))
 
 
-def linen_step(module: nn.Module, x: jax.Array, donate: bool) -> Step:
+def linen_step(module: nn.Module, tx: optax.GradientTransformation, x: jax.Array, donate: bool) -> Step:
     def step(state: TrainState, x: jax.Array, key: jax.Array) -> tuple[TrainState, jax.Array]:
         rngs = {"dropout": jax.random.fold_in(key, state.step)}
         loss_fn = lambda params: jnp.mean(state.apply_fn({"params": params}, x, rngs=rngs) ** 2)  # noqa: E731
@@ -78,9 +78,7 @@ def linen_step(module: nn.Module, x: jax.Array, donate: bool) -> Step:
         return state.apply_gradients(grads=grads), loss
 
     key = jax.random.key(0)
-    state = TrainState.create(
-        apply_fn=module.apply, params=module.init(key, x)["params"], tx=optax.adam(1e-3)
-    )
+    state = TrainState.create(apply_fn=module.apply, params=module.init(key, x)["params"], tx=tx)
     jitted = jax.jit(step, donate_argnums=(0,) if donate else ())
 
     def run() -> jax.Array:
@@ -180,22 +178,21 @@ def seconds(step: Step, calls: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--donate", action="store_true", help="donate the state's buffers, in every form")
     options = parser.parse_args()
     print(f"flax {flax.__version__}, jax {jax.__version__}, {jax.devices()[0].device_kind}")
 
     x = jax.random.normal(jax.random.key(1), (4, 16, WIDTH))
-    for name, module, build, calls in (
-        ("MLP", LinenMLP(), MLP, 100),
-        ("transformer", LinenTransformer(), transformer, 20),
+    for name, module, build, tx, calls in (
+        ("MLP, Adam", LinenMLP(), MLP, optax.adam(1e-3), 100),
+        ("transformer, SGD", LinenTransformer(), transformer, optax.sgd(1e-3), 20),
+        ("transformer, Adam", LinenTransformer(), transformer, optax.adam(1e-3), 20),
     ):
-        steps = {"Linen": linen_step(module, x, options.donate)}
+        steps = {"Linen": linen_step(module, tx, x, options.donate)}
         for form_name, form in FORMS.items():
             model = build(nnx.Rngs(0))
-            steps[form_name] = form(
-                model, nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param), x, options.donate
-            )
+            steps[form_name] = form(model, nnx.Optimizer(model, tx, wrt=nnx.Param), x, options.donate)
         rounds = [
             {label: seconds(step, calls) for label, step in steps.items()} for _ in range(options.rounds)
         ]
