@@ -29,6 +29,7 @@ from nnx_codemod.analysis.symbols import (
     Axis,
     Broadcast,
     Const,
+    Field,
     Input,
     Op,
     Poly,
@@ -389,6 +390,8 @@ def is_integer(sym: Sym) -> bool:
     sym = definition_of(sym)
     if isinstance(sym, Op) and sym.name in ("+", "*", "max", "min"):
         return (all if sym.name == "*" else any)(map(is_integer, sym.args))
+    if isinstance(sym, Field):
+        return sym.is_integer
     if isinstance(sym, Op):
         return sym.name in ("-", "//", "%", "neg", "len", "prod", "sum")
     return isinstance(sym, Axis | Poly | Broadcast | Resized) or (

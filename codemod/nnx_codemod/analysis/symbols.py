@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator
@@ -62,6 +63,7 @@ class Var(Sym):
 @dataclass(frozen=True)
 class Field(Sym):
     name: str
+    is_integer: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class Global(Sym):
 
     name: str
     file: File
+
+    @property
+    def is_built_in(self) -> bool:
+        return hasattr(builtins, self.name) and self.name not in self.file.scope.bindings
 
 
 @dataclass(frozen=True)
@@ -138,6 +144,11 @@ class Resized(Compound):
 
     base: Sym
     when: Sym
+    #: Tells the results of different operations apart.
+    step: object = field(default_factory=object, repr=False)
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        return parts[0] if constant(parts[1]) == FALSE else Resized(parts[0], parts[1], self.step)
 
 
 @dataclass(frozen=True)
@@ -146,6 +157,11 @@ class Broadcast(Compound):
 
     preferred: Sym
     other: Sym
+
+    def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
+        from nnx_codemod.analysis.arithmetic import broadcast
+
+        return broadcast(*parts)
 
 
 @dataclass(frozen=True)
@@ -160,9 +176,11 @@ class Cond(Compound):
 
 @dataclass(frozen=True)
 class Op(Sym):
-    """A Python operator, or one of: `[]`, `tuple`, `list`, `len`, `prod`, `sum`, `max`, `min`, `maybe`.
+    """A Python operator, or `[]`, `tuple`, `list`, `arguments`, `len`, `prod`, `sum`, `max` or `min`.
 
-    `maybe` marks a test that holds whenever the real one does, and perhaps more often.
+    Four more mark their argument. `maybe` is a test that holds whenever the real one does, and perhaps more often.
+    `flag` is a test that only a call can decide. `weight` is a parameter's value, which training changes.
+    `needs` is not written, but its arguments must be computed first.
     """
 
     name: str
@@ -226,6 +244,10 @@ class Poly(Sym):
 
 def text(*pieces: str | Sym) -> Text:
     return Text(pieces)
+
+
+SELF = Text(("self",))
+RNGS = Text(("rngs",))
 
 
 def call(function: Sym | str, *args: Sym | str, **keywords: Sym) -> Text:
@@ -313,6 +335,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "max": max,
     "min": min,
     "maybe": lambda test: test,
+    "flag": lambda test: test,
 }
 
 
@@ -413,13 +436,19 @@ def leaves(sym: Sym) -> Iterator[Sym]:
             pending += (sym.preferred,) if isinstance(sym, Broadcast) else sym.parts
 
 
+def is_gap(sym: Sym) -> bool:
+    """Whether `sym` itself, leaving its parts aside, cannot be written in `__init__`."""
+    if isinstance(sym, Resized):
+        return constant(sym.when) != FALSE
+    return isinstance(sym, Unknown) or (
+        isinstance(sym, Op) and sym.name in ("flag", "weight") and not constant(sym)
+    )
+
+
 def is_unknown(sym: Sym) -> bool:
-    return any(isinstance(part, Unknown | Resized) for part in leaves(sym))
+    return any(map(is_gap, leaves(sym)))
 
 
 def is_call_time(sym: Sym) -> bool:
     """Whether `sym` depends on something that changes from call to call, such as a flag."""
-    return any(
-        isinstance(part, Unknown | Resized) or (isinstance(part, Query) and part.kind == "value")
-        for part in leaves(sym)
-    )
+    return any(is_gap(part) or (isinstance(part, Query) and part.kind == "value") for part in leaves(sym))

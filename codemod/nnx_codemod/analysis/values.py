@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from nnx_codemod.analysis.symbols import (
@@ -15,16 +16,15 @@ from nnx_codemod.analysis.symbols import (
     Sym,
     Unknown,
     Value,
-    Var,
     definition_of,
 )
 from nnx_codemod.project.file import File
 
 if TYPE_CHECKING:
     from nnx_codemod.analysis.classes import ModuleClass
-    from nnx_codemod.analysis.program import Loop
-    from nnx_codemod.analysis.sites import Site
-    from nnx_codemod.analysis.state import Frame
+    from nnx_codemod.analysis.interpreter.state import Frame
+    from nnx_codemod.analysis.program import Assign, Loop
+    from nnx_codemod.analysis.site import Site
 
 #: Sizes, of which at most one is a `Span` and stands for any number of axes.
 Shape = tuple[Sym, ...]
@@ -55,15 +55,37 @@ class Array(Coded):
 
 
 @dataclass(frozen=True)
+class Weight(Array):
+    """The result of `self.param(...)`."""
+
+    site: Site
+
+
+@dataclass(frozen=True)
+class Missing(Value):
+    """What a registry gives for a key that it lacks."""
+
+    key: Sym
+
+
+@dataclass(frozen=True)
+class Iteration(Coded):
+    """`range`, `enumerate` or `zip` of some values."""
+
+    kind: str
+    sources: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
 class Rest(Value):
     """In a `Seq`: any number of unknown items."""
 
 
 @dataclass(frozen=True)
 class Each(Value):
-    """In a `Seq`: one item for each iteration of a loop, or for those where `guard` holds."""
+    """In a `Seq`: one item for each iteration of a loop (or just one, without a loop), where `guard` holds."""
 
-    loop: Loop
+    loop: Loop | None
     item: Value
     guard: Sym | None = None
 
@@ -74,6 +96,7 @@ class Seq(Coded):
 
     items: tuple[Value, ...]
     kind: str = "tuple"
+    # `kind` is `dict` for the values of a dict whose keys are not constant.
     #: For arrays gathered in a loop: a build-time list of their last sizes.
     widths: Sym | None = None
 
@@ -137,12 +160,46 @@ class Argument:
 
 
 @dataclass(frozen=True, eq=False)
+class Arguments:
+    positional: tuple[Argument, ...] = ()
+    keywords: dict[str, Argument] = field(default_factory=dict)
+    #: `*args` of unknown length, and whatever follows them.
+    starred: tuple[Argument, ...] = ()
+    #: `**kwargs` with unknown keys.
+    double_starred: tuple[Argument, ...] = ()
+
+    @staticmethod
+    def of(values: Sequence[Value], **keywords: Value) -> Arguments:
+        return Arguments(tuple(map(Argument, values)), {name: Argument(v) for name, v in keywords.items()})
+
+    @property
+    def values(self) -> list[Value]:
+        every = [*self.positional, *self.keywords.values(), *self.starred, *self.double_starred]
+        return [argument.value for argument in every]
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.starred or self.double_starred)
+
+    def followed_by(self, more: Arguments) -> Arguments:
+        return Arguments(
+            self.positional + (() if self.starred else more.positional),
+            self.keywords | more.keywords,
+            self.starred + (more.positional if self.starred else ()) + more.starred,
+            self.double_starred + more.double_starred,
+        )
+
+    def bound(self, names: Sequence[str]) -> dict[str, Argument]:
+        """By name, given the names of the positional parameters."""
+        return dict(zip(names, self.positional)) | self.keywords
+
+
+@dataclass(frozen=True, eq=False)
 class Partial(Coded):
     function: Value
-    args: tuple[Argument, ...]
-    keywords: dict[str, Argument]
-    #: The variable that holds its NNX form, if it builds one of Flax's layers.
-    native: Var | None = None
+    arguments: Arguments
+    #: The assignment that would hold its NNX form, if it builds a layer.
+    native: Assign | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,7 +269,8 @@ def as_sequence(value: Value) -> Value:
     if isinstance(value, Sym):
         sym = definition_of(value)
         if isinstance(sym, Op) and sym.name in ("tuple", "list"):
-            return Seq(sym.args, sym.name, code=value)
+            items = tuple(Span(a.args[0]) if isinstance(a, Op) and a.name == "star" else a for a in sym.args)
+            return Seq(items, sym.name, code=value)
         if isinstance(sym, Const) and isinstance(sym.value, tuple):
             return Seq(tuple(map(Const, sym.value)), code=value)
         if isinstance(sym, Span):
@@ -223,3 +281,58 @@ def as_sequence(value: Value) -> Value:
 def options(value: Value) -> list[Value]:
     """Everything that `value` may be."""
     return [*options(value.then), *options(value.otherwise)] if isinstance(value, Choice) else [value]
+
+
+def members(value: Value) -> Iterator[Value]:
+    """`value` and all that it contains."""
+    yield value
+    if isinstance(value, Choice):
+        inner = [value.then, value.otherwise]
+    elif isinstance(value, Seq):
+        inner = list(value.items)
+    elif isinstance(value, Map):
+        inner = [entry for _, entry in value.entries]
+    elif isinstance(value, Iteration):
+        inner = list(value.sources)
+    elif isinstance(value, Partial):
+        inner = [value.function, *value.arguments.values]
+    elif isinstance(value, Each | Transformed | Method):
+        inner = [
+            (
+                value.item
+                if isinstance(value, Each)
+                else value.target if isinstance(value, Transformed) else value.owner
+            )
+        ]
+    else:
+        return
+    for part in inner:
+        yield from members(part)
+
+
+def with_code(value: Value, code: Sym | None) -> Value:
+    if isinstance(value, Coded):
+        return replace(value, code=code)
+    return code if code is not None and isinstance(value, Sym | Opaque) else value
+
+
+def map_sizes(value: Value, change: Callable[[Sym], Sym]) -> Value:
+    """`value` with each size, test and expression in it changed. Its own code is dropped."""
+    if isinstance(value, Sym):
+        return change(value)
+    if isinstance(value, Array):
+        return replace(value, shape=tuple(map(change, value.shape)), code=None)
+    if isinstance(value, Seq):
+        items = tuple(map_sizes(item, change) for item in value.items)
+        return Seq(items, value.kind, value.widths and change(value.widths))
+    if isinstance(value, Map):
+        return Map(
+            tuple((key, map_sizes(entry, change)) for key, entry in value.entries), value.kind, value.is_open
+        )
+    if isinstance(value, Choice):
+        return Choice(change(value.test), map_sizes(value.then, change), map_sizes(value.otherwise, change))
+    return with_code(value, None)
+
+
+def holds(value: Value, *kinds: type) -> bool:
+    return any(isinstance(member, kinds) for member in members(value))

@@ -14,6 +14,8 @@ from nnx_codemod.project.file import File
 #: New text, or a function that makes it once the edits inside the span are known.
 Text = str | Callable[[], str]
 
+_UP_TO_COLON = re.compile(r"(?:[^:#]|#[^\n]*\n)*:")
+
 
 @dataclass(order=True)
 class _Edit:
@@ -62,17 +64,20 @@ class Edits:
         offset, indent = self.file.line_starts[statement.end_lineno or 0], self.file.indent(statement)
         self.replace_span(offset, offset, lambda: self.formatter.indented(_force(code), indent) + "\n")
 
-    def remove(self, statement: ast.stmt, *, with_comments: bool = False) -> None:
+    def remove(self, statement: ast.stmt, *, with_comments: bool = False, keep_blank: bool = False) -> None:
         """Delete a statement's lines. The caller sees to it that the block is not left empty."""
         if not self.owns_its_lines(statement):
-            self.replace_span(*self.file.span(statement), "pass")
+            self.replace_span(*self.file.span(statement), "pass", outermost=True)
             return
-        line = self.file.first_line(statement) - (
-            len(self.file.lines_above(statement)) if with_comments else 0
-        )
-        self.replace_span(
-            self.file.line_starts[line - 1], self.file.line_starts[statement.end_lineno or 0], ""
-        )
+        line = self.file.first_line(statement) - len(self.file.lines_above(statement)) * with_comments
+        start, end = self.file.line_starts[line - 1], self.file.line_starts[statement.end_lineno or 0]
+        self.replace_span(start, end, "\n" * keep_blank, outermost=True)
+
+    def remove_blank_lines_above(self, statement: ast.stmt) -> None:
+        above = self.file.lines_above(statement)
+        first = self.file.first_line(statement) - len(above)
+        count = next((i for i, line in enumerate(above) if line), len(above))
+        self.replace_span(self.file.line_starts[first - 1], self.file.line_starts[first + count - 1], "")
 
     def owns_its_lines(self, statement: ast.stmt) -> bool:
         start, end = self.file.span(statement)
@@ -99,17 +104,31 @@ class Edits:
 
     def result(self) -> str:
         for statement in sorted(self._touched, key=self.file.span):
-            if not hasattr(statement, "body") and self.owns_its_lines(statement):
-                self.replace_span(*self.file.span(statement), self._rewrapped(statement), outermost=True)
+            if isinstance(statement, ast.FunctionDef | ast.For | ast.If):
+                self._rewrap(statement, self.file.span(statement)[0], self._end_of_header(statement))
+            elif not hasattr(statement, "body") and self.owns_its_lines(statement):
+                self._rewrap(statement, *self.file.span(statement))
         self._touched.clear()
         return self.text_between(0, len(self.file.text))
 
-    def _rewrapped(self, statement: ast.stmt) -> Callable[[], str]:
+    def _end_of_header(self, statement: ast.FunctionDef | ast.For | ast.If) -> int:
+        parts = [c for c in ast.iter_child_nodes(statement) if not isinstance(c, ast.stmt)]
+        ends = [
+            self.file.span(n)[1]
+            for part in parts
+            for n in ast.walk(part)
+            if isinstance(n, ast.expr | ast.arg)
+        ]
+        colon = _UP_TO_COLON.match(self.file.text, max([self.file.span(statement)[0], *ends]))
+        assert colon is not None
+        return colon.end()
+
+    def _rewrap(self, statement: ast.stmt, start: int, end: int) -> None:
         def text() -> str:
-            old, new = self.file.source(statement), self.text_of(statement)
+            old, new = self.file.text[start:end], self.text_between(start, end, edges=False)
             return self.formatter.rewrap(old, new, self.file.indent(statement))
 
-        return text
+        self.replace_span(start, end, text, outermost=True)
 
 
 def _force(text: Text) -> str:

@@ -7,7 +7,7 @@ import io
 import re
 import tokenize
 from collections import Counter
-from functools import cached_property
+from functools import cache, cached_property
 
 from nnx_codemod.project.file import File
 from nnx_codemod.project.sources import Style
@@ -20,6 +20,7 @@ class Formatter:
     def __init__(self, file: File, style: Style):
         self._file = file
         self._style = style
+        self.statement = cache(self._statement)
 
     @cached_property
     def unit(self) -> str:
@@ -76,7 +77,7 @@ class Formatter:
     def fits(self, code: str, indent: str) -> bool:
         return all(len((indent + line).expandtabs(4)) <= self.line_length for line in code.split("\n"))
 
-    def statement(self, code: str, indent: str) -> str:
+    def _statement(self, code: str, indent: str) -> str:
         """A statement or block header, without indentation, wrapped to fit at `indent`."""
         if "\n" not in code and self.fits(code, indent):
             return code
@@ -103,6 +104,12 @@ class Formatter:
             ]
             text = "\n".join(lines)
         return text
+
+    def parameter(self, code: str, indent: str) -> str:
+        """One parameter of a signature that has each on a line of its own."""
+        if "\n" not in code and self.fits(f"{code},", indent):
+            return code
+        return self.statement(code, indent) if re.match(r"\w+: ", code) else code
 
     def rewrap(self, old: str, new: str, indent: str) -> str:
         """The text for an edited statement. The author's layout stays where the edit did not disturb it."""

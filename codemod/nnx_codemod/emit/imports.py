@@ -32,10 +32,10 @@ class Imports:
     def spell(self, dotted: str) -> str:
         """An expression for a library name such as `flax.nnx.Linear`, valid anywhere in the file."""
         if dotted not in self._spellings:
-            self._spellings[dotted] = self._existing(dotted) or self._new(dotted)
+            self._spellings[dotted] = self.existing(dotted) or self._new(dotted)
         return self._spellings[dotted]
 
-    def _existing(self, dotted: str) -> str | None:
+    def existing(self, dotted: str) -> str | None:
         best = None
         for name, bindings in self._file.scope.bindings.items():
             if not isinstance(bindings[0].node, ast.alias) or not self._is_reliable(name, bindings[0].node):

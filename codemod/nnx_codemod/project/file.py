@@ -15,6 +15,10 @@ FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 SCOPES = (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef, ast.Module)
 
+_STRINGS_AND_COMMENTS = re.compile(
+    r"""(#[^\n]*)|(\"\"\"|''')(?:\\.|.)*?\2|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.DOTALL
+)
+
 
 def parameters(arguments: ast.arguments) -> list[ast.arg]:
     starred = [arg for arg in (arguments.vararg, arguments.kwarg) if arg]
@@ -170,6 +174,14 @@ class File:
         rest = self.text[self.span(statement)[1] : self.line_starts[statement.end_lineno or 0] - 1]
         return rest if re.match(r"\s*#", rest) else ""
 
+    def comments_between(self, start: int, end: int) -> list[str]:
+        text = self.text[start:end]
+        return (
+            [match[1].rstrip() for match in _STRINGS_AND_COMMENTS.finditer(text) if match[1]]
+            if "#" in text
+            else []
+        )
+
     def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
         parent = self.parent(statement)
         blocks = (getattr(parent, name, ()) for name in ("body", "orelse", "finalbody"))
@@ -204,6 +216,10 @@ class File:
     @property
     def classes(self) -> list[ast.ClassDef]:
         return self._links[2]
+
+    @cached_property
+    def calls(self) -> list[ast.Call]:
+        return [node for node in self._links[0] if isinstance(node, ast.Call)]
 
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._links[0].get(node)

@@ -18,6 +18,226 @@ CODES: dict[str, Code] = {
         "The class or its file is marked `# nnx-codemod: skip`, or is excluded by the configuration.",
         "Remove the marker to convert it.",
     ),
+    "used-by-excluded-file": Code(
+        "Used by a file that may not be changed",
+        "Converting the class would mean editing a file that is excluded, skipped or read-only.",
+        "Remove the exclusion or the skip marker from that file, or convert it together with this class.",
+    ),
+    "family": Code(
+        "Shares code with a class that stays Linen",
+        "A base class, its subclasses, and classes that call the same layer-building function are converted together or not at all.",
+        "Resolve the reason given for the class that is named.",
+    ),
+    "linen-base": Code(
+        "Extends one of Linen's layers",
+        "The subclass relies on the inside of a Linen layer, which its NNX twin does not share.",
+        "Hold the layer as a child, or use `functools.partial` if only defaults differ.",
+    ),
+    "unknown-base": Code(
+        "Its base class is not in the project",
+        "The base may define fields, layers or methods that the tool cannot see.",
+        "Convert the base first in its own project, or give the class a base that is named directly.",
+    ),
+    "mixin": Code(
+        "A mixin takes part in being a Linen module",
+        "A base that is not a module uses Linen's scope, its dataclass fields or its construction.",
+        "Move those methods into a base class that extends `nn.Module`.",
+    ),
+    "changed-from-outside": Code(
+        "Other code changes how it behaves",
+        "An interceptor, a class decorator, a context or an assignment acts on the Linen class, and would not act on an NNX one.",
+        "Make the change an ordinary argument or wrapper module, or port that code and this class by hand.",
+    ),
+    "named-in-configuration": Code(
+        "A configuration builds it by name",
+        "Whatever reads the configuration would call the class without sizes or `rngs`.",
+        "Point the configuration at a function that returns the model; the tool adapts that function.",
+    ),
+    "self-escapes": Code(
+        "Hands `self` to other code",
+        "The receiver may use Linen's scope, which the NNX class no longer has.",
+        "Pass the fields or layers that the function needs, or make the function a method.",
+    ),
+    "reflection": Code(
+        "Sets or reads attributes by a computed name",
+        "The tool cannot tell which layer such a name means.",
+        "Keep the layers in a list or dict.",
+    ),
+    "module-api": Code(
+        "Uses a part of `nn.Module` that NNX lacks",
+        "`scope`, `name`, `path`, `parent`, `perturb`, whole variable trees and `apply` on a project's module have no exact counterpart.",
+        "Pass in what is needed as a field or an argument, or port the class by hand.",
+    ),
+    "post-init": Code(
+        "Changes its own fields",
+        "Callers of the adapter would see the field as given, not as changed.",
+        "Store the changed value under another name.",
+    ),
+    "name-clash": Code(
+        "A name that NNX needs is taken",
+        "A method or field would hide part of `nnx.Module`, `rngs`, or a global that `__init__` uses.",
+        "Rename the method or field.",
+    ),
+    "linen-transform": Code(
+        "Uses a lifted transform on a function or method",
+        "`nn.scan`, `nn.vmap` and `nn.remat` are translated round a class only; the other lifted transforms not at all.",
+        "Move the function's body into a module class and lift that, or port the class by hand.",
+    ),
+    "automatic-names": Code(
+        "Linen's automatic names depend on the call",
+        "Linen numbers unnamed layers as it meets them, so a layer that some calls skip renumbers the later ones.",
+        "Give those layers explicit names: the ones that your checkpoints have.",
+    ),
+    "call-time-name": Code(
+        "A name depends on the call",
+        "`__init__` has to know what Linen called each layer.",
+        "Compute the name from fields and loop variables.",
+    ),
+    "call-time-loop": Code(
+        "Builds layers in a loop that depends on the call",
+        "`__init__` has to know how many layers there are.",
+        "Loop over a field, or over `range` of one, without `break` or `return`.",
+    ),
+    "call-time-factory": Code(
+        "A layer's class is an argument of the call",
+        "`__init__` has to know what to build.",
+        "Make the class a field.",
+    ),
+    "call-time-argument": Code(
+        "A layer's argument is only known during a call",
+        "NNX builds each layer once, before any call.",
+        "Make the value a field of this class, or an argument of the layer's `__call__`.",
+    ),
+    "layer-building-callable": Code(
+        "Calls a field that may build layers",
+        "A function that builds layers needs the Linen scope of whoever calls it.",
+        "Turn the function into a module class.",
+    ),
+    "foreign-code": Code(
+        "Passes arrays to an unknown library",
+        "A function of another project may build Linen layers in the compact method that calls it.",
+        "If it builds none, wrap the call in a function of your own.",
+    ),
+    "outside-helper": Code(
+        "A function outside the class works on its layers",
+        "That function would have to change, but is not the class's alone.",
+        "Make it a method.",
+    ),
+    "shared-helper": Code(
+        "A layer-building function has other callers",
+        "The converted function is handed its layers, so code that stays Linen could no longer call it.",
+        "Turn the function into a module class, or resolve the reason given for its other callers.",
+    ),
+    "data-dependent-init": Code(
+        "A parameter's initial value depends on the data",
+        "`__init__` sees sizes, never arrays.",
+        "Initialise the parameter from shapes, and set it from data in a step of its own.",
+    ),
+    "late-variable": Code(
+        "A variable cannot be allocated later",
+        "A variable whose first value needs the call's arrays must be assigned on a line of its own, outside loops, under a constant name.",
+        "Write it that way, or size it from fields.",
+    ),
+    "not-build-time": Code(
+        "`setup` computes something that `__init__` cannot",
+        "Most often a value is derived from a parameter. Linen recomputed it for every call; `__init__` would freeze it.",
+        "Compute it in the method that uses it.",
+    ),
+    "branch-on-unknown": Code(
+        "Which layers exist depends on an unknown size",
+        "`__init__` would have to decide a test or a loop on a shape that it cannot work out.",
+        "Decide it by a field.",
+    ),
+    "sequential-keywords": Code(
+        "`nn.Sequential` is called with keywords",
+        "Linen gives them to the first layer only; NNX's behaviour differs between versions.",
+        "Call the first layer yourself.",
+    ),
+    "shared-layer": Code(
+        "A shared layer is named by its receiver",
+        "The layer is given to a child before `setup` stores it, so Linen's name for it depends on the order.",
+        "Store the layer in an attribute first.",
+    ),
+    "partitioning": Code(
+        "A partitioned initializer cannot be translated",
+        "It has rules of its own, depends on the call, or goes to a layer that has to be wrapped.",
+        "Use `nn.logical_axis_rules`, and resolve the reason given for the layer.",
+    ),
+    "wrapped-holder": Code(
+        "A wrapped layer is given another layer",
+        "A Linen module cannot hold an NNX one.",
+        "Resolve the reason for wrapping the outer layer.",
+    ),
+    "wrapped-and-inspected": Code(
+        "A wrapped child is looked into",
+        "The class reads weights or attributes of a child that has to be wrapped, or tests its class.",
+        "Resolve the reason for wrapping the child.",
+    ),
+    "unusual-code": Code(
+        "Code that the analysis does not follow",
+        "The message names the construct.",
+        "Rewrite that line more plainly, or port the class by hand.",
+    ),
+    "child-is-linen": Code(
+        "A child stays Linen",
+        "The child is held in `LinenToNNX`, and gets its weights from `lazy_init`.",
+        "Convert the child; a later run removes the wrapper where it can.",
+    ),
+    "no-twin": Code(
+        "NNX has no such layer",
+        "The layer is held in `LinenToNNX`, and gets its weights from `lazy_init`.",
+        "Nothing is needed. To be rid of Linen, write the layer as an NNX module.",
+    ),
+    "layer-option": Code(
+        "NNX's layer lacks an option, or treats it differently",
+        "The Linen layer is held in `LinenToNNX`, so that the result stays the same.",
+        "Drop the option if you can.",
+    ),
+    "layer-escapes": Code(
+        "A layer is called where the call cannot be changed",
+        "NNX's layer takes other arguments than Linen's, so the Linen one is kept.",
+        "Call the layer directly in a method of the class.",
+    ),
+    "open-arguments": Code(
+        "A layer is given unknown `*args` or `**kwargs`",
+        "Linen's and NNX's arguments differ, so they have to be seen to be translated.",
+        "Spell the arguments out.",
+    ),
+    "factory": Code(
+        "Which class a field builds is not known",
+        "Each NNX layer takes its sizes differently, so the field stays a Linen factory and its result is wrapped.",
+        "Build the layer directly, choosing its class with `if`.",
+    ),
+    "lifted-transform": Code(
+        "A lifted transform has no exact NNX form",
+        "The lifted class is held in `LinenToNNX`.",
+        "Stack all collections on axis 0 and split all streams, or port the transform by hand.",
+    ),
+    "never-called": Code(
+        "No call shows a layer's input size",
+        "The class builds the layer but is not seen to call it, so it is wrapped and gets weights only if it is ever called.",
+        "Delete the layer if it is unused.",
+    ),
+    "unknown-size": Code(
+        "A size cannot be worked out",
+        "Neither arithmetic nor `eval_shape` gives it. A layer is then wrapped; a parameter keeps its class in Linen.",
+        "Run `nnx-codemod record` to settle ranks, count axes from the end (`axis=-1`), or make the size a field.",
+    ),
+    "keeps-width": Code(
+        "Note: a callable is taken to keep the width",
+        "All that the project passes for it does. One that does not gives a shape error.",
+        "Nothing, unless you pass one that changes the width.",
+    ),
+    "assumed-rank": Code(
+        "Note: an input's rank is taken from its callers",
+        "Another rank gives a shape error.",
+        "Nothing, unless you pass an input of another rank.",
+    ),
+    "write-during-init": Code(
+        "Note: `init` wrote to a variable",
+        "Linen's `init` ran the method once, and kept what it wrote. The adapter does too; direct construction runs nothing.",
+        "Guard the write with `is_initializing` if the first value matters.",
+    ),
     "verification-failed": Code(
         "The converted class did not match the original",
         "`--verify` ran both versions and found a difference, so the conversion was dropped.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -51,6 +52,16 @@ class ClassReport:
     #: The Linen classes that can only be converted together with this one.
     family: frozenset[ClassId] = frozenset()
     uses_eval_shape: bool = False
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a recording saw of one class, over all its cases."""
+
+    #: (method, argument) to rank, where every case agreed.
+    ranks: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    #: Field to the dotted names of the functions and classes that it held.
+    callables: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, order=True)

@@ -96,3 +96,10 @@ def canonical(dotted: str) -> str:
 def linen_name(dotted: str) -> str:
     """`Dense` for `flax.linen.Dense`; empty for anything outside Linen."""
     return dotted.removeprefix("flax.linen.") if dotted.startswith("flax.linen.") else ""
+
+
+def stored_name(field: str) -> str:
+    """The attribute that holds a field: its own name, unless `nnx.Module` has that."""
+    if field not in NNX_MODULE_API:
+        return field
+    return {"train": "is_training", "eval": "is_evaluating"}.get(field, f"{field}_")

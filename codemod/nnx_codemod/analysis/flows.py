@@ -1,0 +1,302 @@
+"""Which functions, classes and modules an expression may hold, from all that the project passes to it.
+
+This looks at syntax alone and ignores the order of statements, so it is cheap and works across the whole project.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from nnx_codemod.analysis.classes import Classes, ModuleClass
+from nnx_codemod.project.file import FUNCTIONS, File, defaults
+from nnx_codemod.project.index import Binding, Definition, External, Target
+from nnx_codemod.rules.linen_names import LIFTS, MODULE_CLASSES, PARTITIONING, SCOPE_BOUND, linen_name
+
+ADAPTER = "nnx_runtime.NNXToLinen"
+_PASS_ITEMS_ON = frozenset({"list", "tuple", "reversed", "sorted", "enumerate", "zip", "dict"})
+
+
+@dataclass(frozen=True)
+class Held:
+    """One thing that an expression may hold, directly or in a container."""
+
+    #: `library` or `function`; `class` or `instance` of a module; or `unknown`.
+    kind: str
+    #: A library's dotted name, for `library` and for Flax's own layers.
+    name: str = ""
+    node: ast.AST | None = None
+    file: File | None = None
+    #: The `partial` calls that it went through.
+    partials: tuple[tuple[ast.Call, File], ...] = ()
+
+
+UNKNOWN = Held("unknown")
+Flow = frozenset[Held]
+_NOTHING: Flow = frozenset()
+
+
+class Flows:
+    def __init__(self, classes: Classes):
+        self.classes = classes
+        self.index = classes.index
+        self._fields: dict[tuple[ModuleClass, str], Flow] = {}
+        self._expressions: dict[ast.AST, Flow] = {}
+        self._builds: dict[ast.AST, bool] = {}
+
+    def of_field(self, cls: ModuleClass, name: str) -> Flow:
+        if (cls, name) not in self._fields:
+            self._fields[cls, name] = _NOTHING  # ends cycles
+            spec = cls.fields[name]
+            given = [(spec.default, spec.file)] if spec.default else []
+            for member in self._descendants.get(cls, [cls]):
+                given += self._arguments.get((member, name), [])
+            given += self._arguments.get((None, name), [])
+            self._fields[cls, name] = _union(self.of(node, file) for node, file in given)
+        return self._fields[cls, name]
+
+    def of(self, node: ast.AST, file: File) -> Flow:
+        if node not in self._expressions:
+            self._expressions[node] = _NOTHING
+            self._expressions[node] = self._of(node, file)
+        return self._expressions[node]
+
+    def _of(self, node: ast.AST, file: File) -> Flow:
+        if isinstance(node, ast.Constant):
+            return _NOTHING
+        if isinstance(node, ast.Lambda):
+            return frozenset([Held("function", node=node, file=file)])
+        if isinstance(node, ast.Name) and (bindings := file.scope_of(node).lookup(node.id)):
+            if not any(isinstance(binding.node, ast.alias) for binding in bindings):
+                return _union(map(self._of_binding, bindings))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            return self._of_attribute(node, file)
+        if isinstance(node, ast.Name | ast.Attribute):
+            return self._of_target(self.index.resolve(node, file))
+        if isinstance(node, ast.Call):
+            return self._of_call(node, file)
+        if parts := _parts(node):
+            return _union(self.of(part, file) for part in parts)
+        return _NOTHING if isinstance(node, ast.List | ast.Tuple | ast.Dict) else frozenset([UNKNOWN])
+
+    def _of_target(self, target: Target) -> Flow:
+        if isinstance(target, External):
+            return frozenset(
+                [Held("class" if linen_name(target.name) in MODULE_CLASSES else "library", target.name)]
+            )
+        if isinstance(target, Definition) and isinstance(target.node, ast.FunctionDef):
+            return frozenset([Held("function", node=target.node, file=target.file)])
+        if isinstance(target, Definition) and isinstance(target.node, ast.ClassDef):
+            if self.classes.get(target.node, target.file).framework:
+                return frozenset([Held("class", node=target.node, file=target.file)])
+        return self._of_binding(target) if isinstance(target, Binding) else frozenset([UNKNOWN])
+
+    def _of_binding(self, binding: Binding) -> Flow:
+        node, file = binding.node, binding.scope.file
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            return self._of_target(Definition(node, file))
+        if binding.value:
+            return self.of(binding.value, file) | self._appended(node, file)
+        if isinstance(node, ast.arg) and isinstance(function := binding.scope.node, ast.FunctionDef):
+            return self._of_parameter(node.arg, function, file)
+        for parent in file.ancestors(node):
+            if isinstance(parent, ast.For | ast.comprehension):
+                return self.of(_iterated(node, parent.target, parent.iter), file)
+            if isinstance(parent, ast.stmt):
+                break
+        return frozenset([UNKNOWN])
+
+    def _appended(self, name: ast.AST, file: File) -> Flow:
+        """What is put into a container after it is made."""
+        added: list[ast.expr] = []
+        for mention in file.mentions.get(getattr(name, "id", ""), ()):
+            parent = file.parent(mention)
+            user = file.parent(parent) if parent else None
+            if (
+                isinstance(parent, ast.Attribute)
+                and parent.attr in ("append", "extend")
+                and isinstance(user, ast.Call)
+            ):
+                added += user.args if file.scope_of(mention) is file.scope_of(name) else []
+            elif (
+                isinstance(parent, ast.Subscript) and isinstance(user, ast.Assign) and parent in user.targets
+            ):
+                added.append(user.value)
+        return _union(self.of(node, file) for node in added)
+
+    def _of_parameter(self, name: str, function: ast.FunctionDef, file: File) -> Flow:
+        given = [(default, file)] if (default := defaults(function.args).get(name)) else []
+        names = [arg.arg for arg in function.args.args if arg.arg not in ("self", "cls")]
+        for user in dict.fromkeys([file, *self.classes.files.values()]):
+            for mention in user.mentions.get(function.name, ()):
+                if isinstance(call := user.parent(mention), ast.Call) and call.func is mention:
+                    given += [
+                        (node, user) for key, node in _bound(call.args, call.keywords, names) if key == name
+                    ]
+        return _union(self.of(node, user) for node, user in given) | {UNKNOWN}
+
+    def _of_attribute(self, node: ast.Attribute, file: File) -> Flow:
+        owner = next((n for n in file.ancestors(node) if isinstance(n, ast.ClassDef)), None)
+        if owner is None:
+            return frozenset([UNKNOWN])
+        cls = self.classes.get(owner, file)
+        if node.attr in cls.fields:
+            return self.of_field(cls, node.attr)
+        given = [(constant[0], constant[1].file)] if (constant := cls.constant(node.attr)) else []
+        for member in cls.mro:
+            for mention in member.file.mentions.get(node.attr, ()):
+                statement = member.file.parent(mention)
+                if isinstance(statement, ast.Assign) and mention in statement.targets:
+                    if member.node in member.file.ancestors(mention):
+                        given.append((statement.value, member.file))
+        return _union(self.of(value, user) for value, user in given) if given else frozenset([UNKNOWN])
+
+    def is_method(self, node: ast.expr, file: File) -> bool:
+        """For `self.name`."""
+        owner = next((n for n in file.ancestors(node) if isinstance(n, ast.ClassDef)), None)
+        cls = owner and self.classes.get(owner, file)
+        return not cls or not cls.framework or bool(cls.method(getattr(node, "attr", "")))
+
+    def _of_call(self, node: ast.Call, file: File) -> Flow:
+        name = self.index.external_name(node.func, file)
+        if node.args and name == "functools.partial":
+            held = self.of(node.args[0], file)
+            return frozenset(Held(h.kind, h.name, h.node, h.file, (*h.partials, (node, file))) for h in held)
+        if name in _PASS_ITEMS_ON or name in (f"{ADAPTER}.of", "jax.jit") or linen_name(name) in LIFTS:
+            return _union(
+                self.of(arg, file)
+                for arg in [*node.args, *(k.value for k in node.keywords if name == "dict")]
+            )
+        if name == "getattr" and node.args:
+            owner = self.index.external_name(node.args[0], file)
+            return frozenset([Held("library", f"{owner}.*") if owner else UNKNOWN])
+        if isinstance(node.func, ast.Attribute) and node.func.attr in ("get", "values", "items") and not name:
+            return self.of(node.func.value, file)
+        results: set[Held] = set()
+        for callee in self.of(node.args[0] if name == ADAPTER and node.args else node.func, file):
+            if callee.kind == "class":
+                results.add(Held("instance", callee.name, callee.node, callee.file))
+            elif callee.kind == "function" and callee.node and callee.file:
+                results.update(*(self.of(value, callee.file) for value in returned(callee.node)))
+            else:
+                results.add(Held("library", f"{callee.name}()") if callee.kind == "library" else UNKNOWN)
+        return frozenset(results)
+
+    @cached_property
+    def _descendants(self) -> dict[ModuleClass, list[ModuleClass]]:
+        descendants = defaultdict(list)
+        for cls in self.classes.linen:
+            for base in cls.lineage:
+                descendants[base].append(cls)
+        return descendants
+
+    @cached_property
+    def _arguments(self) -> dict[tuple[ModuleClass | None, str], list[tuple[ast.expr, File]]]:
+        """What each field is given. `None` stands for calls through a factory, which could be of any class."""
+        arguments = defaultdict(list)
+        for file in self.classes.files.values():
+            for call, cls, args in self._constructions(file):
+                for name, node in _bound(args, call.keywords, cls.positional_fields if cls else ()):
+                    if not isinstance(node, ast.Constant):
+                        arguments[cls, name].append((node, file))
+        return arguments
+
+    def _constructions(self, file: File) -> Iterator[tuple[ast.Call, ModuleClass | None, list[ast.expr]]]:
+        for call in file.calls:
+            callee, args = call.func, call.args
+            name = self.index.external_name(callee, file)
+            if args and name in ("functools.partial", ADAPTER):
+                callee, args, name = args[0], args[1:], self.index.external_name(args[0], file)
+            if name or not (args or call.keywords):
+                continue
+            if cls := self.classes.of(callee, file):
+                yield call, cls, args
+            elif call.keywords and not isinstance(self.index.resolve(callee, file), Definition):
+                yield call, None, []
+
+    def builds_layers(self, node: ast.AST, file: File) -> bool:
+        """Whether running this code may construct a Linen module, or something only Linen can use."""
+        if node not in self._builds:
+            self._builds[node] = False
+            self._builds[node] = any(self._is_builder(part, file) for part in _evaluated_names(node))
+        return self._builds[node]
+
+    def _is_builder(self, node: ast.expr, file: File) -> bool:
+        target = self.index.resolve(node, file)
+        if isinstance(target, External):
+            name = linen_name(target.name)
+            return name in MODULE_CLASSES | LIFTS | SCOPE_BOUND | PARTITIONING or target.name.startswith(
+                ADAPTER
+            )
+        if isinstance(target, Definition) and isinstance(target.node, ast.ClassDef):
+            is_owner = isinstance(file.parent(node), ast.Attribute)
+            return self.classes.get(target.node, target.file).framework == "linen" and not is_owner
+        if isinstance(target, Definition):
+            return self.builds_layers(target.node, target.file)
+        if isinstance(target, Binding) and target.value and isinstance(target.scope.node, ast.Module):
+            return self.builds_layers(target.value, target.scope.file)
+        return False
+
+
+def returned(function: ast.AST) -> list[ast.expr]:
+    if isinstance(function, ast.Lambda):
+        return [function.body]
+    values, pending = [], list(ast.iter_child_nodes(function))
+    for node in pending:
+        if isinstance(node, ast.Return) and node.value:
+            values.append(node.value)
+        elif isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case) and not isinstance(
+            node, FUNCTIONS
+        ):
+            pending += ast.iter_child_nodes(node)
+    return values
+
+
+def _evaluated_names(root: ast.AST) -> Iterator[ast.expr]:
+    """The names and dotted names in some code, other than those in annotations and `isinstance` tests."""
+    pending = [root]
+    for node in pending:
+        if isinstance(node, ast.Name | ast.Attribute):
+            yield node
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("isinstance", "issubclass"):
+            continue
+        skipped = (getattr(node, "annotation", None), getattr(node, "returns", None))
+        pending += (child for child in ast.iter_child_nodes(node) if child not in skipped)
+
+
+def _parts(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.IfExp):
+        return [node.body, node.orelse]
+    if isinstance(node, ast.BoolOp | ast.Dict):
+        return list(node.values)
+    if isinstance(node, ast.List | ast.Tuple):
+        return list(node.elts)
+    if isinstance(node, ast.BinOp):
+        return [node.left, node.right]
+    if isinstance(node, ast.ListComp | ast.GeneratorExp):
+        return [node.elt]
+    return [node.value] if isinstance(node, ast.Subscript | ast.Starred | ast.DictComp) else []
+
+
+def _iterated(name: ast.AST, target: ast.expr, iterable: ast.expr) -> ast.expr:
+    """The container that a loop variable comes from, seen through `zip` and `enumerate`."""
+    if isinstance(target, ast.Tuple) and isinstance(iterable, ast.Call):
+        function = ast.unparse(iterable.func)
+        sources = {"zip": iterable.args, "enumerate": [ast.Constant(0), *iterable.args]}.get(function, [])
+        for part, source in zip(target.elts, sources):
+            if name in ast.walk(part):
+                return _iterated(name, part, source)
+    return iterable
+
+
+def _bound(
+    args: list[ast.expr], keywords: list[ast.keyword], names: Iterable[str]
+) -> list[tuple[str, ast.expr]]:
+    return [*zip(names, args), *((keyword.arg, keyword.value) for keyword in keywords if keyword.arg)]
+
+
+def _union(flows: Iterable[Flow]) -> Flow:
+    return _NOTHING.union(*flows)

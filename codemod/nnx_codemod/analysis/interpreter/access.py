@@ -1,0 +1,191 @@
+"""Reading attributes and items."""
+
+from __future__ import annotations
+
+import ast
+
+from nnx_codemod.analysis.interpreter import module_api, names, probes
+from nnx_codemod.analysis.interpreter.branches import narrowed, over
+from nnx_codemod.analysis.interpreter.quoting import needing
+from nnx_codemod.analysis.interpreter.sequences import key_code, subscripted
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.site import Source
+from nnx_codemod.analysis.symbols import NONE, SELF, Field, Input, Op, Query, Sym, Value, text
+from nnx_codemod.analysis.values import (
+    Arguments,
+    Array,
+    Function,
+    Impossible,
+    Layer,
+    Map,
+    Method,
+    Opaque,
+    Outside,
+    Partial,
+    ProjectClass,
+    Self,
+    Seq,
+    Variable,
+    Weight,
+    code_of,
+    holds,
+    with_code,
+)
+from nnx_codemod.rules import arrays
+from nnx_codemod.rules.linen_names import MODULE_API, NNX_MODULE_API, canonical
+
+PROPERTIES = ("property", "functools.cached_property", "abc.abstractproperty")
+
+
+def attribute(m: Machine, node: ast.Attribute) -> Value:
+    if (value := names.dotted(m, node)) is not None:
+        return value
+    owner = m.evaluate(node.value)
+    if isinstance(owner, Self):
+        return own_attribute(m, owner, node.attr, node)
+    if node.attr in ("shape", "ndim", "size"):
+        owner = probes.measured(m, owner, node.value)
+    value = over(m, owner, lambda option: attribute_of(m, option, node.attr, node))
+    code = code_of(owner)
+    if code is None or (code_of(value) is not None and (not m.in_setup or holds(owner, Layer, Weight))):
+        return value
+    return value if holds(owner, Layer) else with_code(value, text(code, f".{node.attr}"))
+
+
+def attribute_of(m: Machine, owner: Value, name: str, node: ast.Attribute | None = None) -> Value:
+    if isinstance(owner, Impossible) or owner == NONE:
+        return Impossible()
+    if isinstance(owner, Layer):
+        return _layer_attribute(m, owner, name, node)
+    if isinstance(owner, Variable) and node:
+        return module_api.variable_attribute(m, owner, node)
+    if isinstance(owner, Map) and owner.kind == "record":
+        return owner.get(name) or Opaque()
+    if isinstance(owner, Seq):
+        return Impossible()
+    if isinstance(owner, Outside):
+        dotted = canonical(f"{owner.name}.{name}")
+        return Outside(
+            dotted, code=names.library_code(dotted) or (owner.code and text(owner.code, f".{name}"))
+        )
+    if isinstance(owner, ProjectClass):
+        cls = m.flows.classes.get(owner.node, owner.file)
+        if found := cls.method(name):
+            return Function(found[0], found[1].file, owner=found[1] if found[1] in m.cls.mro else None)
+    if isinstance(owner, Sym):
+        if isinstance(owner, Field):
+            m.found.field_attributes.setdefault(owner.name, set()).add(name)
+        return text(owner, f".{name}")
+    if isinstance(owner, Input) and name == "dtype":
+        return Op("flag", (Query(owner, "dtype"),)) if m.entry != "__call__" else Query(owner, "dtype")
+    if isinstance(owner, Partial | Function | Map | Method | ProjectClass):
+        return Opaque()
+    if (value := arrays.attribute(m.geometry, owner, name)) is not None:
+        return value
+    return owner.step(".", name) if isinstance(owner, Input) else Opaque()
+
+
+def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
+    cls = m.cls
+    if f"self.{name}" in m.attributes and not owner.after:
+        value = narrowed(m, m.attributes[f"self.{name}"])
+        if holds(value, Weight, Variable):
+            m.effects += 1
+            certain = m.found.certain_weights
+            certain[node] = certain.get(node, True) and isinstance(value, Weight)
+        return value
+    if name in cls.fields:
+        if name in m.context.call_fields(cls):
+            return Input("__call__", name)
+        return Field(name, names.annotation_of(m, Field(name)) == "int")
+    if found := cls.method(name, owner.after):
+        function = Function(found[0], found[1].file, owner=found[1])
+        if any(decorator in PROPERTIES for decorator in found[1].decorators(found[0])):
+            return _property(m, function, name, node)
+        is_pure = not module_api.needs_module(m, found[0], found[1]) and not owner.after
+        return Method(owner, name, code=own_code(m, name, found[0]) if is_pure else None)
+    if constant := cls.constant(name):
+        value = names.outside_methods(m, constant[0], constant[1].file)
+        return with_code(Opaque() if isinstance(value, Sym) else value, text(SELF, f".{name}"))
+    if name == "__class__":
+        return text(SELF, ".__class__")
+    if name in MODULE_API and cls.framework == "linen":
+        m.refuse("module-api", f"it uses `self.{name}` in a way that NNX has no counterpart for", node)
+    return Impossible() if m.in_setup else Opaque()
+
+
+def own_code(m: Machine, name: str, function: ast.FunctionDef) -> Sym:
+    """`self.name` for a method, which must run after the attributes that it reads have been set."""
+    read = {f"self.{node.attr}" for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+    earlier = [code for key, value in m.attributes.items() if key in read and (code := code_of(value))]
+    return needing(text(SELF, f".{name}"), *earlier)
+
+
+def _property(m: Machine, function: Function, name: str, node: ast.expr) -> Value:
+    assert isinstance(function.node, ast.FunctionDef)
+    effects = m.effects
+    value = m.apply(
+        function, Arguments.of([Self(code=SELF)]), ast.copy_location(ast.Call(node, [], []), node)
+    )
+    if m.effects == effects and code_of(value) is not None and m.in_setup and not holds(value, Layer):
+        return with_code(value, own_code(m, name, function.node))
+    return value
+
+
+def _layer_attribute(m: Machine, layer: Layer, name: str, node: ast.Attribute | None) -> Value:
+    site = layer.site
+    code = layer.code and text(layer.code, f".{name}")
+    if name in MODULE_API:
+        m.refuse(
+            "module-api",
+            f"it uses `.{name}` of a child in a way that NNX has no counterpart for",
+            node or site.node,
+        )
+    if site.rule and not layer.path:
+        if name in site.rule.methods:
+            return Method(layer, name)
+        if node and not m.in_setup:
+            m.found.layer_fields.append((node, m.file, site.real, name))
+        if name in site.fields:
+            return site.fields[name].value
+        site.wrap("layer-option", f"its `{name}` is read")
+        return code or Opaque()
+    summary = site.summary.holder_of(layer.path) if site.summary else None
+    if summary is None:
+        is_known = name in ("features", "num_embeddings", "dtype") and site.summary is not None
+        if layer.path and is_known and name != "features":
+            return code or Opaque()
+        return Layer(site, (*layer.path, name), code=code)
+    if name in summary.weights:
+        site.real.must_be_native = (f"its parameter `{name}` is read", node or site.node)
+        m.effects += 1
+        if node:
+            m.rewrite(node, text(Source(node.value), f".{name}[...]"))
+        return Opaque()
+    if name in summary.cls.fields and name not in summary.module_fields:
+        if name in NNX_MODULE_API:
+            m.refuse(
+                "name-clash", f"it reads `{name}` of a child, which has to be renamed", node or site.node
+            )
+        return site.fields[name].value if name in site.fields and not layer.path else code or Opaque()
+    if name in summary.constants:
+        site.real.must_be_native = (
+            (f"its `{name}` is read", node or site.node) if m.in_setup else site.must_be_native
+        )
+        return code or Opaque()
+    if not layer.path and summary.cls.method(name) and name in summary.methods:
+        return Method(layer, name)
+    return Layer(site, (*layer.path, name), code=code)
+
+
+def subscript(m: Machine, node: ast.Subscript) -> Value:
+    if (value := module_api.variable_read(m, node)) is not None:
+        return value
+    owner, key = m.evaluate(node.value), m.evaluate(node.slice)
+    value = subscripted(m, owner, key)
+    base, index = code_of(owner), key_code(key)
+    if base is None or index is None or (isinstance(value, Sym) and not m.in_setup):
+        return value
+    if isinstance(value, Array | Layer | Seq) and not m.in_setup and code_of(value) is not None:
+        return value
+    return with_code(value, Op("[]", (base, index)))

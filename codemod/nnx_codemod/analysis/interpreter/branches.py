@@ -1,0 +1,382 @@
+"""Branches: running both arms, and joining what they leave."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import replace
+
+from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine, Path
+from nnx_codemod.analysis.program import Assign, Block, Guard, If
+from nnx_codemod.analysis.symbols import (
+    FALSE,
+    NONE,
+    TRUE,
+    Axis,
+    Cond,
+    Const,
+    Input,
+    Op,
+    Query,
+    Span,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    all_of,
+    any_of,
+    cond,
+    constant,
+    definition_of,
+    expanded,
+    is_call_time,
+    negated,
+    rewrite,
+)
+from nnx_codemod.analysis.values import (
+    Array,
+    Choice,
+    Each,
+    Impossible,
+    Layer,
+    Map,
+    Opaque,
+    Rest,
+    Seq,
+    code_of,
+    members,
+    options,
+    with_code,
+)
+
+_MOST_OPTIONS = 12
+
+
+def truth(value: Value) -> Sym:
+    """`value` as a test."""
+    if isinstance(value, Sym):
+        return value
+    if isinstance(value, Input):
+        return Query(value, "value")
+    if isinstance(value, Choice):
+        return either(value.test, truth(value.then), truth(value.otherwise))
+    if isinstance(value, Seq) and any(not isinstance(item, Span | Each | Rest) for item in value.items):
+        return TRUE
+    if isinstance(value, Seq) and not value.items:
+        return FALSE
+    if isinstance(value, Array | Seq | Map | Opaque | Impossible):
+        return code_of(value) or Unknown()
+    return TRUE
+
+
+def given(m: Machine, value: Value) -> Sym:
+    """The test `value is not None`."""
+    if isinstance(value, Query) and value.kind == "value":
+        return Op("flag", (Op("is not", (value, NONE)),))
+    if isinstance(value, Input):
+        m.found.optional.add(value)
+        return Query(value, "given")
+    if isinstance(value, Choice):
+        return either(value.test, given(m, value.then), given(m, value.otherwise))
+    if isinstance(value, Sym):
+        return Op("is not", (value, NONE))
+    return Unknown() if isinstance(value, Opaque) else TRUE
+
+
+def either(test: Sym, then: Sym, otherwise: Sym) -> Sym:
+    """The test `then if test else otherwise`, written simply."""
+    first, second = constant(then), constant(otherwise)
+    if first:
+        return any_of(test, otherwise) if first.value else all_of(negated(test), otherwise)
+    if second:
+        return any_of(negated(test), then) if second.value else all_of(test, then)
+    return cond(test, then, otherwise)
+
+
+def _atoms(test: Sym, holds: bool) -> list[tuple[Sym, bool]]:
+    """What follows from a test's result."""
+    test = definition_of(test)
+    if isinstance(test, Op):
+        if test.name in ("not", "flag"):
+            return _atoms(test.args[0], holds != (test.name == "not"))
+        if test.name in ("is not", "!=", "not in"):
+            return _atoms(negated(test), not holds)
+        if test.name == ("and" if holds else "or"):
+            return [(expanded(test), holds), *(atom for arg in test.args for atom in _atoms(arg, holds))]
+    return [(expanded(test), holds)]
+
+
+def facts_of(guards: tuple[Guard, ...]) -> dict[Sym, bool]:
+    return dict(atom for guard in guards for atom in _atoms(guard.test, True))
+
+
+def decide(facts: dict[Sym, bool], test: Sym) -> bool | None:
+    if known := constant(test):
+        return bool(known.value)
+    if not facts:
+        return None
+    atom, holds = _atoms(test, True)[0]
+    if atom in facts:
+        return facts[atom] == holds
+    if isinstance(atom, Op) and atom.name in ("and", "or"):
+        results = [decide(facts, arg) for arg in atom.args]
+        if (atom.name == "or") in results or None not in results:
+            return (any(results) if atom.name == "or" else all(results)) == holds
+    return None
+
+
+def given_facts(facts: dict[Sym, bool], sym: Sym) -> Sym:
+    """`sym` without the alternatives that the facts rule out."""
+
+    def rule(part: Sym) -> Sym | None:
+        choice = part.definition if isinstance(part, Var) and part.generated else part
+        if isinstance(choice, Cond) and (result := decide(facts, choice.test)) is not None:
+            return rewrite(choice.then if result else choice.otherwise, rule)
+        return None
+
+    return rewrite(sym, rule) if facts else sym
+
+
+def narrowed(m: Machine, value: Value) -> Value:
+    """`value` as it is on the current path."""
+    while isinstance(value, Choice) and (result := decide(m.path.facts, value.test)) is not None:
+        arm = value.then if result else value.otherwise
+        value = (
+            replace(arm, code=value.code)
+            if isinstance(arm, Choice | Seq | Map | Layer) and value.code
+            else arm
+        )
+    if isinstance(value, Array) and m.path.facts:
+        return replace(value, shape=tuple(given_facts(m.path.facts, size) for size in value.shape))
+    return value
+
+
+def _staged_part(test: Sym) -> Sym:
+    """What `__init__` can check of a test: if that fails, so does the test."""
+    return all_of(
+        *(
+            atom if holds else negated(atom)
+            for atom, holds in _conjuncts(test, True)
+            if not is_call_time(atom)
+        )
+    )
+
+
+def _conjuncts(test: Sym, holds: bool) -> list[tuple[Sym, bool]]:
+    if isinstance(test, Op) and test.name == "not":
+        return _conjuncts(test.args[0], not holds)
+    if isinstance(test, Op) and test.name == ("and" if holds else "or"):
+        return [part for arg in test.args for part in _conjuncts(arg, holds)]
+    return [(test, holds)]
+
+
+Arm = Callable[[], Value | None]
+
+
+def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | None = None) -> Value:
+    """Run both arms and join their variables and results."""
+    if (known := decide(m.path.facts, test)) is not None:
+        return (then if known else otherwise)() or NONE
+    staged = not is_call_time(test)
+    step = If(test, is_expression=isinstance(node, ast.expr))
+    if staged:
+        step.origin = m.origin if isinstance(node, ast.stmt) else None
+        m.emit(step)
+    before, paths, results = m.path, [], []
+    for arm, holds, block in ((then, test, step.then), (otherwise, negated(test), step.otherwise)):
+        m.path = before.copy()
+        m.path.facts.update(_atoms(holds, True))
+        if not staged:
+            block = _enter_call_time_arm(m, holds)
+        else:
+            m.path.guards += (Guard(holds, True),)
+            if _is_loose(holds) is False:
+                m.path.guards += (Guard(Unknown(), False),)
+        with m.inside(block):
+            result = arm() or NONE
+        paths.append(m.path)
+        results.append(Impossible() if m.path.exit == "raise" else result)
+    m.path = before
+    joiner = _Joiner(m, test if staged else Op("flag", (test,)), step if staged else None, paths)
+    joiner.join_paths()
+    return joiner.join(*results)
+
+
+def _is_loose(test: Sym) -> bool | None:
+    """For a test that rests on a `maybe`: whether it errs towards true."""
+    test = definition_of(test)
+    if isinstance(test, Op) and test.name == "maybe":
+        return True
+    if isinstance(test, Op) and test.name in ("not", "and", "or"):
+        results = {
+            result != (test.name == "not") for arg in test.args if (result := _is_loose(arg)) is not None
+        }
+        return all(results) if results else None
+    return None
+
+
+def _enter_call_time_arm(m: Machine, test: Sym) -> Block:
+    """`__init__` runs both arms of a branch that it cannot decide, as far as the configuration allows them."""
+    necessary, block = _staged_part(test), m.block
+    if necessary != TRUE:
+        step = If(necessary)
+        m.emit(step)
+        block = step.then
+        m.path.guards += (Guard(necessary, True),)
+    m.path.guards += (Guard(test, False),)
+    return block
+
+
+class _Joiner:
+    def __init__(self, m: Machine, test: Sym, step: If | None, paths: list[Path]):
+        self.m = m
+        self.test = test
+        self.step = step
+        self.paths = paths
+        self.named: dict[Sym, Sym] = {}
+
+    def join_paths(self) -> None:
+        m, (first, second) = self.m, self.paths
+        alive = [path for path in self.paths if path.exit != "raise"]
+        if len(alive) < 2:
+            survivor = alive[0] if alive else first
+            m.path = replace(survivor, guards=m.path.guards)
+            self._rehome(survivor)
+            return
+        going_on = [path for path in alive if not (path.exit == "return" and path.exited == TRUE)]
+        geometry = going_on[0].geometry if len(going_on) == 1 else first.geometry.merged(second.geometry)
+        exited = either(self.test, first.exited, second.exited)
+        kinds = {path.exit for path in alive if path.exited != FALSE}
+        variables: dict[Frame, dict[str, Value]] = {}
+        m.path = Path(
+            variables, geometry, m.path.guards, m.path.facts, exited, kinds.pop() if len(kinds) == 1 else ""
+        )
+        for frame, left in first.variables.items():
+            right = second.variables[frame]
+            joined = variables[frame] = left | right
+            for name in joined:
+                if (
+                    frame is m.frame
+                    and name != RESULT
+                    and len(going_on) == 1
+                    and name in going_on[0].variables[frame]
+                ):
+                    joined[name] = going_on[0].variables[frame][name]
+                elif name in left and name in right and left[name] is not right[name]:
+                    joined[name] = self.join(left[name], right[name], name)
+
+    def _rehome(self, survivor: Path) -> None:
+        """When the other arm raises, what this one assigned is there for all that follows."""
+        if self.step:
+            block = self.step.then if survivor is self.paths[0] else self.step.otherwise
+            added = {guard.test for guard in survivor.guards[len(self.m.path.guards) :]}
+            for var in (var for step in block.walk() for var in step.writes if var in self.m.homes):
+                self.m.homes[var] = replace(self.m.homes[var], tests=self.m.homes[var].tests - added)
+
+    def join(self, then: Value, otherwise: Value, name: str = "") -> Value:
+        if then is otherwise or isinstance(otherwise, Impossible):
+            return then
+        if isinstance(then, Impossible):
+            return otherwise
+        value = self._structure(then, otherwise, name)
+        first, second = code_of(then), code_of(otherwise)
+        if first is None or second is None:
+            return value
+        return with_code(value, first if first == second else self._merge(first, second, name))
+
+    def _merge(self, then: Sym, otherwise: Sym, name: str) -> Sym:
+        choice = cond(self.test, then, otherwise)
+        if not name or self.step is None:
+            return choice
+        var = Var("result" if name == RESULT else name.lstrip("~"), choice, generated=name == RESULT)
+        self.step.then.add(Assign(var, then))
+        self.step.otherwise.add(Assign(var, otherwise))
+        self.m.homes[var] = self.m.home
+        return var
+
+    def _structure(self, then: Value, otherwise: Value, name: str) -> Value:
+        if isinstance(then, Sym) and isinstance(otherwise, Sym):
+            return then
+        if isinstance(then, Array | Input | Opaque) and isinstance(otherwise, Array | Input | Opaque):
+            if then == otherwise:
+                return with_code(then, None)
+            if isinstance(then, Array) or isinstance(otherwise, Array):
+                if not any(
+                    value in self.m.found.optional for value in (then, otherwise) if isinstance(value, Input)
+                ):
+                    return self._array(then, otherwise)
+        if isinstance(then, Seq) and isinstance(otherwise, Seq):
+            return self._sequence(then, otherwise, name)
+        if isinstance(then, Map) and isinstance(otherwise, Map) and then.kind == otherwise.kind:
+            if [key for key, _ in then.entries] == [key for key, _ in otherwise.entries]:
+                entries = tuple(
+                    (k, self.join(a, b)) for (k, a), (_, b) in zip(then.entries, otherwise.entries)
+                )
+                return Map(entries, then.kind, then.is_open or otherwise.is_open)
+        if then == otherwise:
+            return with_code(then, None)
+        choice = Choice(self.test, then, otherwise)
+        if len(options(choice)) > _MOST_OPTIONS and not any(
+            isinstance(part, Layer) for part in members(choice)
+        ):
+            return Opaque()
+        return choice
+
+    def _array(self, then: Value, otherwise: Value) -> Array:
+        shapes = [path.geometry.of(value) for path, value in zip(self.paths, (then, otherwise))]
+        if not isinstance(then, Array) or not isinstance(otherwise, Array) or then.shape != otherwise.shape:
+            return Array(tuple(map(self._named, self.m.geometry.join(self.test, *shapes))))
+        return Array(then.shape)
+
+    def _named(self, size: Sym) -> Sym:
+        """Long chains of branches would otherwise give expressions of exponential length."""
+        if isinstance(size, Cond) and size.test == self.test:
+            if size not in self.named:
+                self.named[size] = self.m.define("features", size, generated=True)
+            return self.named[size]
+        return size
+
+    def _sequence(self, then: Seq, otherwise: Seq, name: str) -> Value:
+        widths = None
+        if then.widths and otherwise.widths:
+            is_same = then.widths == otherwise.widths
+            widths = then.widths if is_same else self._merge(then.widths, otherwise.widths, widths_name(name))
+        if all(isinstance(item, Span | Axis | Const | Var) for item in (*then.items, *otherwise.items)):
+            if not (then.is_fixed and otherwise.is_fixed):
+                return Seq(
+                    self.m.geometry.join(
+                        self.test, self.m.geometry.sizes(then), self.m.geometry.sizes(otherwise)
+                    )
+                )
+        items: list[Value] = []
+        for a, b in zip(then.items, otherwise.items):
+            if a is not b and (isinstance(a, Span | Each | Rest) or isinstance(b, Span | Each | Rest)):
+                break
+            items.append(self.join(a, b))
+        shared = len(items)
+        for arm, test in ((then, self.test), (otherwise, negated(self.test))):
+            items += (
+                Rest() if isinstance(i, Span | Rest) else Each(None, i, test) for i in arm.items[shared:]
+            )
+        return Seq(tuple(items), then.kind, widths)
+
+
+def widths_name(name: str) -> str:
+    return f"{name.removeprefix('self.')}_features" if name and name != RESULT else ""
+
+
+def join(m: Machine, test: Sym, then: Value, otherwise: Value) -> Value:
+    """The value `then if test else otherwise`, where neither has effects."""
+    if (known := decide(m.path.facts, test)) is not None:
+        return then if known else otherwise
+    is_marked = isinstance(test, Op) and test.name == "flag"
+    marked = Op("flag", (test,)) if is_call_time(test) and not is_marked else test
+    return _Joiner(m, marked, None, [m.path, m.path]).join(then, otherwise)
+
+
+def over(m: Machine, value: Value, operation: Callable[[Value], Value]) -> Value:
+    """Apply an operation without effects to each thing that `value` may be."""
+    value = narrowed(m, value)
+    if isinstance(value, Choice):
+        return join(m, value.test, over(m, value.then, operation), over(m, value.otherwise, operation))
+    return operation(value)

@@ -1,0 +1,258 @@
+"""Calls of things that the class is given: activations, modules and factories in fields, and foreign code."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.flows import UNKNOWN, Flow, Held
+from nnx_codemod.analysis.geometry import unknown_shape
+from nnx_codemod.analysis.interpreter import construction, names
+from nnx_codemod.analysis.interpreter.state import FoundFactory, Machine
+from nnx_codemod.analysis.problems import quoted
+from nnx_codemod.analysis.program import With
+from nnx_codemod.analysis.summary import FIELD_CALL, FieldCall
+from nnx_codemod.analysis.symbols import (
+    ONE,
+    Axis,
+    Field,
+    Input,
+    Library,
+    Op,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    call,
+    definition_of,
+    text,
+    unalias,
+)
+from nnx_codemod.analysis.values import Arguments, Array, Function, Opaque, Outside, Seq, code_of, holds
+from nnx_codemod.project.index import External
+from nnx_codemod.rules import arrays
+
+EVAL_SHAPE = Library("jax.eval_shape")
+_ACTIVATION_WORDS = re.compile(r"(?i)activ|(^|_|\.)act(\d|_|$)|nonlin|non_lin|gate_fn")
+_FACTORY_TYPES = re.compile(r"[Tt]ype\[|ModuleDef|, *[\w.]*Module\]|_cls$|_class$")
+_MODULE_TYPES = re.compile(r"Module\b|\bnn\.[A-Z]|linen\.[A-Z]")
+
+
+def flow_of(m: Machine, node: ast.expr | None) -> Flow:
+    """What an expression may hold. A helper's parameter holds what this very call gave it."""
+    frame = m.frame
+    while (
+        isinstance(node, ast.Name) and (given := frame.arguments.get(node.id)) and given.node and given.frame
+    ):
+        node, frame = given.node, given.frame
+    if node is None:
+        return frozenset([UNKNOWN])
+    if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self" and node.attr in m.cls.fields:
+        return field_flow(m, node.attr)
+    return m.flows.of(node, frame.file)
+
+
+def field_flow(m: Machine, name: str) -> Flow:
+    flow = m.flows.of_field(m.cls, name)
+    seen = m.context.observed_callables(m.cls, name)
+    if seen and (UNKNOWN in flow or not flow) and all(map(arrays.function_rule, seen)):
+        return flow - {UNKNOWN} | {Held("library", dotted) for dotted in seen}
+    return flow
+
+
+def holds_modules(m: Machine, name: str) -> bool:
+    """Whether a field may hold module instances."""
+    annotation = names.annotation_of(m, Field(name))
+    kinds = {held.kind for held in field_flow(m, name)}
+    if "instance" in kinds:
+        return True
+    spec = m.cls.fields[name]
+    mentioned = (
+        [part for part in ast.walk(spec.annotation) if isinstance(part, ast.Name | ast.Attribute)]
+        if spec.annotation
+        else []
+    )
+    is_module = bool(_MODULE_TYPES.search(annotation)) or any(
+        m.flows.classes.of(part, spec.file) for part in mentioned
+    )
+    return is_module and "class" not in kinds and not _FACTORY_TYPES.search(annotation)
+
+
+def note_result(m: Machine, node: ast.Call, function: Value, code: Sym) -> None:
+    """Remember a build-time call that the interpreter cannot see into, in case its result is used as a module."""
+    is_foreign = (
+        isinstance(function, Outside) and function.name.partition(".")[0] not in names.PLAIN_LIBRARIES
+    )
+    if isinstance(function, Outside) and ("." not in function.name or not is_foreign):
+        return
+    flow = flow_of(m, node)
+    if UNKNOWN in flow or is_foreign or not flow or any(held.kind == "instance" for held in flow):
+        if not isinstance(function, Function) and not _is_plain_class(m, node.func):
+            m.unseen_calls[id(code)] = (node, code)
+
+
+def _is_plain_class(m: Machine, node: ast.expr) -> bool:
+    return isinstance(getattr(m.index.resolve(node, m.file), "node", None), ast.ClassDef)
+
+
+def _check_for_factory(m: Machine, function: Value, arguments: Arguments) -> None:
+    if isinstance(function, Sym) and any(code_of(value) is None for value in arguments.values):
+        if found := m.unseen_calls.get(id(definition_of(function))):
+            raise FoundFactory(found[0])
+
+
+def call_unknown(m: Machine, function: Value, arguments: Arguments, node: ast.Call) -> Value:
+    _check_for_factory(m, function, arguments)
+    flow = flow_of(m, node.func if m.file.parent(node) else None)
+    is_static = all(code_of(value) is not None for value in arguments.values)
+    if _is_factory(m, function, flow, arguments, node):
+        if code_of(function) is None:
+            m.refuse(
+                "call-time-factory",
+                f"{quoted(node.func)} builds a layer, and is only known during a call",
+                node,
+            )
+        return construction.construct(m, function, arguments, node, None)
+    for held in flow:
+        if (
+            held.kind == "function"
+            and held.node
+            and held.file
+            and m.flows.builds_layers(held.node, held.file)
+        ):
+            m.refuse(
+                "layer-building-callable", f"{quoted(node.func)} may be a function that builds layers", node
+            )
+    if not isinstance(function, Sym) or is_static:
+        m.escape(Seq(tuple(arguments.values)))
+        return Opaque()
+    field = definition_of(function)
+    is_module = any(held.kind == "instance" for held in flow) or (
+        isinstance(field, Field) and holds_modules(m, field.name)
+    )
+    values = [given.value for given in arguments.positional]
+    if len(arguments.values) == len(values) == 1 and not is_module and not holds(values[0], Seq):
+        if (result := _call_plain_function(m, function, flow, values[0], node)) is not None:
+            return result
+    return call_field(m, function, "__call__", arguments)
+
+
+def _is_factory(m: Machine, function: Value, flow: Flow, arguments: Arguments, node: ast.Call) -> bool:
+    if node in m.factories:
+        return True
+    if isinstance(function, Input | Opaque):
+        parent = m.file.parent(node)
+        is_called = (
+            isinstance(parent, ast.Call)
+            and parent.func is node
+            and not holds(Seq(tuple(arguments.values)), Array)
+        )
+        return m.frame.compact is not None and (
+            "name" in arguments.keywords or (is_called and isinstance(function, Input))
+        )
+    kinds = {held.kind for held in flow}
+    if "class" in kinds and "instance" not in kinds:
+        return True
+    if any(held.kind == "instance" for held in flow_of(m, node)) and "instance" not in kinds:
+        return True
+    is_typed = _FACTORY_TYPES.search(names.annotation_of(m, function)) and "library" not in kinds
+    return bool(is_typed) or ("name" in arguments.keywords and kinds <= {"unknown"})
+
+
+def _call_plain_function(m: Machine, function: Sym, flow: Flow, value: Value, node: ast.Call) -> Value | None:
+    known = [held for held in flow if held != UNKNOWN]
+    if not known and not _ACTIVATION_WORDS.search(ast.unparse(node.func)):
+        return None
+    shape = m.geometry.of_array(value)
+    widths = [_keeps_width(m, held, node) for held in known]
+    if all(widths):
+        m.note("keeps-width", f"{quoted(node.func)} is taken to keep the size of the last axis", node)
+        is_elementwise = all(held.kind == "library" for held in known)
+        return Array(shape if is_elementwise else (*unknown_shape(), m.geometry.dim(shape, -1)))
+    if None in widths and not _ACTIVATION_WORDS.search(ast.unparse(node.func)):
+        return Opaque()
+    example = call(
+        Library("jax.ShapeDtypeStruct"),
+        Op("tuple", (ONE, m.geometry.dim(shape, -1))),
+        Library("jax.numpy.float32"),
+    )
+    width = m.define(
+        "features", Axis(text(call(EVAL_SHAPE, function, example), ".shape"), -1), generated=True
+    )
+    return Array((*unknown_shape(), width))
+
+
+def _keeps_width(m: Machine, held: Held, node: ast.Call) -> bool | None:
+    """Whether a function returns an array as wide as its argument; `None` if that cannot be told."""
+    if held.kind == "library" and held.name.endswith(".*"):
+        return True if held.name.startswith(("flax.linen", "jax.nn", "jax.numpy")) else None
+    if held.kind == "library":
+        function: Value = Outside(held.name)
+        if arrays.keeps_shape(held.name):
+            return True
+    elif isinstance(held.node, ast.FunctionDef | ast.Lambda) and held.file and not held.partials:
+        function = Function(held.node, held.file)
+    else:
+        return None
+    width = Var("width")
+    with m.inside(With(Unknown()).body):
+        result = m.apply(function, Arguments.of([Array((*unknown_shape(), width))]), node)
+    after = m.geometry.dim(m.geometry.of(result), -1) if isinstance(result, Array) else Unknown()
+    return None if isinstance(unalias(after), Unknown | Axis) else arithmetic.same(after, width)
+
+
+def call_field(m: Machine, function: Sym, method: str, arguments: Arguments) -> Value:
+    """A module in a field. Whoever builds that module learns from this call what sizes to give it."""
+    m.escape(Seq(tuple(arguments.values)))
+    m.effects += 1
+    field = definition_of(function)
+    if not isinstance(field, Field):
+        return Opaque()
+    if (
+        re.fullmatch(r"(Optional\[)?[\w.]*\bEmbed\]?( \| None)?", names.annotation_of(m, field))
+        and arguments.positional
+    ):
+        shape = m.geometry.of_array(arguments.positional[0].value)
+        if method == "attend":
+            return Array((*m.geometry.slice(shape, None, -1), text(field, ".num_embeddings")))
+        return Array((*shape, text(field, ".features")))
+    result = Input(FIELD_CALL, str(len(m.found.field_calls)))
+    m.found.field_calls.append(
+        FieldCall(m.entry, field.name, method, arguments, result, m.path.guards, bool(m.levels))
+    )
+    return result
+
+
+def call_unknown_method(m: Machine, owner: Sym, name: str, arguments: Arguments, node: ast.Call) -> Value:
+    _check_for_factory(m, owner, arguments)
+    field = definition_of(owner)
+    if isinstance(field, Field) and field.name in m.cls.fields and holds_modules(m, field.name):
+        if name in ("apply", "init", "bind", "clone", "copy", "unbind"):
+            m.refuse("module-api", f"it calls `{name}` on a module in a field", node)
+        return call_field(m, owner, name, arguments)
+    flow = flow_of(m, getattr(node.func, "value", None))
+    if any(held.kind == "instance" for held in flow):
+        m.effects += 1
+        return Opaque()
+    return call_unknown(m, text(owner, f".{name}"), arguments, node)
+
+
+def call_foreign(m: Machine, function: Outside, arguments: Arguments, node: ast.Call) -> Value:
+    """A library that the tool does not know may well hold Linen modules."""
+    last = function.name.rpartition(".")[2]
+    if node in m.factories or (last[:1].isupper() and "name" in arguments.keywords):
+        return construction.construct(m, function, arguments, node, None)
+    is_static = all(code_of(value) is not None for value in arguments.values)
+    is_used = not isinstance(m.file.parent(node), ast.Expr)
+    if (
+        m.frame.compact
+        and not is_static
+        and is_used
+        and isinstance(m.index.resolve(node.func, m.file), External)
+    ):
+        m.refuse(
+            "foreign-code", f"`{function.name}` is outside the project, and may build Linen layers", node
+        )
+    m.escape(Seq(tuple(arguments.values)))
+    return Opaque()

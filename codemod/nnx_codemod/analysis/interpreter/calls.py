@@ -1,0 +1,315 @@
+"""Calls: evaluating the arguments, and passing each kind of callee to its handler."""
+
+from __future__ import annotations
+
+import ast
+
+from nnx_codemod.analysis.interpreter import (
+    access,
+    callables,
+    construction,
+    functions,
+    layer_calls,
+    library,
+    module_api,
+    names,
+)
+from nnx_codemod.analysis.interpreter.assignment import change_list, mutate, stored_code
+from nnx_codemod.analysis.interpreter.branches import branch, narrowed
+from nnx_codemod.analysis.interpreter.carries import MUTATORS
+from nnx_codemod.analysis.interpreter.quoting import argument, composed
+from nnx_codemod.analysis.interpreter.sequences import entry, holds_module_class, is_module_class
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.program import Line
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    TRUE,
+    Const,
+    Input,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    constant,
+    is_call_time,
+    text,
+)
+from nnx_codemod.analysis.symbols import call as call_code
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Choice,
+    Function,
+    Impossible,
+    Iteration,
+    Layer,
+    Map,
+    Method,
+    Missing,
+    Opaque,
+    Outside,
+    Partial,
+    ProjectClass,
+    Self,
+    Seq,
+    Transformed,
+    as_sequence,
+    code_of,
+    holds,
+    with_code,
+)
+from nnx_codemod.rules import arrays
+
+#: Functions that give another result each time, so that `__init__` cannot repeat a method's call of them.
+_IMPURE = ("random.", "numpy.random.", "time.", "datetime.", "uuid.", "os.urandom", "next", "input")
+
+
+def call(m: Machine, node: ast.Call) -> Value:
+    m.found.calls.add(node)
+    if (result := module_api.special_call(m, node)) is not None:
+        return result
+    function = _callee(m, node.func)
+    arguments, parts = _arguments(m, node)
+    effects = m.effects
+    result = apply(m, function, arguments, node, is_direct=True)
+    if m.effects != effects and not holds(result, Layer):
+        m.found.effectful_calls.add(node)
+    if m.effects != effects or not _may_be_repeated(m, function, result):
+        return result
+    own = code_of(result)
+    if (
+        own is not None
+        and (not m.in_setup or isinstance(result, Partial))
+        and not isinstance(function, Function | Method)
+    ):
+        return result
+    code = composed(m, node, [(node.func, function), *parts])
+    if code is None or (own is not None and is_call_time(own)):
+        return result
+    callables.note_result(m, node, function, code)
+    return with_code(result, code)
+
+
+def _may_be_repeated(m: Machine, function: Value, result: Value) -> bool:
+    if isinstance(function, Outside) and function.name.startswith(_IMPURE) and not m.in_setup:
+        return False
+    if isinstance(function, Method) and function.name in MUTATORS:
+        return False
+    return not (holds(result, Layer) and code_of(result) is not None)
+
+
+def _callee(m: Machine, node: ast.expr) -> Value:
+    if not isinstance(node, ast.Attribute):
+        return m.evaluate(node)
+    if (value := names.dotted(m, node)) is not None:
+        return value
+    owner = m.evaluate(node.value)
+    if isinstance(owner, Self):
+        return access.own_attribute(m, owner, node.attr, node)
+    code = code_of(owner)
+    return Method(owner, node.attr, code=code and text(code, f".{node.attr}"))
+
+
+def _arguments(m: Machine, node: ast.Call) -> tuple[Arguments, list[tuple[ast.AST, Value]]]:
+    positional: list[Argument] = []
+    starred: list[Argument] = []
+    keywords: dict[str, Argument] = {}
+    double_starred: list[Argument] = []
+    parts: list[tuple[ast.AST, Value]] = []
+    for expression in node.args:
+        inner = expression.value if isinstance(expression, ast.Starred) else expression
+        value = m.evaluate(inner)
+        parts.append((inner, value))
+        if inner is expression:
+            (starred if starred else positional).append(argument(m, inner, value))
+        elif isinstance(items := as_sequence(value), Seq) and items.is_fixed and not starred:
+            positional += map(Argument, items.items)
+        else:
+            starred.append(Argument(value, expression, m.frame))
+    for keyword in node.keywords:
+        value = m.evaluate(keyword.value)
+        parts.append((keyword.value, value))
+        if keyword.arg:
+            keywords[keyword.arg] = argument(m, keyword.value, value)
+        elif isinstance(value, Map) and not value.is_open:
+            keywords |= {key: m.entries.get(id(held)) or Argument(held) for key, held in value.entries}
+        else:
+            double_starred.append(Argument(value, keyword.value, m.frame))
+    return Arguments(tuple(positional), keywords, tuple(starred), tuple(double_starred)), parts
+
+
+def apply(
+    m: Machine,
+    function: Value,
+    arguments: Arguments,
+    node: ast.Call,
+    *,
+    is_direct: bool,
+    partial: Partial | None = None,
+) -> Value:
+    function = narrowed(m, function)
+    if isinstance(function, Choice):
+        arms = [
+            lambda arm=arm: apply(m, arm, arguments, node, is_direct=is_direct, partial=partial)
+            for arm in (function.then, function.otherwise)
+        ]
+        return branch(m, function.test, arms[0], arms[1], node)
+    if isinstance(function, Partial):
+        merged = function.arguments.followed_by(arguments)
+        is_builder = holds_module_class(m, function.function) or isinstance(function.function, Sym)
+        return apply(
+            m,
+            function.function,
+            merged,
+            node,
+            is_direct=is_direct and is_builder,
+            partial=partial or function,
+        )
+    if is_module_class(m, function) or (
+        isinstance(function, Transformed) and holds_module_class(m, function.target)
+    ):
+        return construction.construct(m, function, arguments, node, partial)
+    if isinstance(function, Layer):
+        return layer_calls.call_layer(m, function, "__call__", arguments, node, is_direct=is_direct)
+    if isinstance(function, Self):
+        return _method(m, Method(function, "__call__"), arguments, node, is_direct)
+    if isinstance(function, Method):
+        return _method(m, function, arguments, node, is_direct)
+    if isinstance(function, Function):
+        return functions.call_function(m, function, arguments, node, is_direct=is_direct)
+    if isinstance(function, Outside):
+        return library.call_library(m, function, arguments, node)
+    if isinstance(function, Transformed):
+        return library.call_transformed(m, function, arguments, node)
+    if isinstance(function, ProjectClass):
+        return _instance(m, function, arguments)
+    if isinstance(function, Missing):
+        m.emit(Line(text("raise ", call_code("KeyError", function.key)), is_raise=True))
+        m.path.exited, m.path.exit = TRUE, "raise"
+    if isinstance(function, Impossible | Missing) or function == NONE:
+        return Impossible()
+    return callables.call_unknown(m, function, arguments, node)
+
+
+def _instance(m: Machine, cls: ProjectClass, arguments: Arguments) -> Value:
+    """A dataclass or named tuple keeps what it is given; any other object is unknown."""
+    info = m.flows.classes.get(cls.node, cls.file)
+    marks = [*info.decorators(cls.node), *map(ast.unparse, cls.node.bases)]
+    is_record = any(mark.endswith(("dataclass", "NamedTuple", "PyTreeNode")) for mark in marks)
+    m.escape(Seq(tuple(arguments.values)))
+    if not is_record or arguments.is_open or "__init__" in info.own_methods:
+        return Opaque()
+    declared = [
+        node.target.id
+        for member in reversed(info.mro)
+        for node in member.node.body
+        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
+    ]
+    given = arguments.bound(declared)
+    return Map(tuple((name, given[name].value if name in given else Opaque()) for name in declared), "record")
+
+
+def _method(m: Machine, method: Method, arguments: Arguments, node: ast.Call, is_direct: bool) -> Value:
+    owner, name = narrowed(m, method.owner), method.name
+    if isinstance(owner, Choice) and name not in MUTATORS:
+        arms = [
+            lambda arm=arm: _method(m, Method(arm, name), arguments, node, is_direct)
+            for arm in (owner.then, owner.otherwise)
+        ]
+        return branch(m, owner.test, arms[0], arms[1], node)
+    if isinstance(owner, Self):
+        found = m.cls.method(name, owner.after)
+        if found is None:
+            return NONE if name in ("setup", "__post_init__", "__init__") else Opaque()
+        return functions.call_method(m, found[0], found[1], arguments, node, is_direct=is_direct)
+    if isinstance(owner, Layer):
+        return layer_calls.call_layer(m, owner, name, arguments, node, is_direct=is_direct)
+    if isinstance(owner, Outside | ProjectClass):
+        return apply(m, access.attribute_of(m, owner, name), arguments, node, is_direct=is_direct)
+    if (
+        name in MUTATORS
+        and is_direct
+        and isinstance(node.func, ast.Attribute)
+        and not isinstance(owner, Array)
+    ):
+        return _change(m, node, owner, name, arguments)
+    if isinstance(owner, Map | Seq):
+        return _container_method(m, node, owner, name, arguments)
+    if isinstance(owner, Impossible) or owner == NONE:
+        return Impossible()
+    if isinstance(owner, Sym):
+        return callables.call_unknown_method(m, owner, name, arguments, node)
+    rule = arrays.method_rule(name)
+    result = rule and rule(library.array_call(m, Arguments((Argument(owner),)).followed_by(arguments), node))
+    if result is None:
+        m.escape(Seq(tuple(arguments.values)))
+    return result or Opaque()
+
+
+def _change(m: Machine, node: ast.Call, owner: Value, name: str, arguments: Arguments) -> Value:
+    assert isinstance(node.func, ast.Attribute)
+    values = [argument.value for argument in arguments.positional]
+    changed: Value = Opaque()
+    result: Value = NONE if name in ("append", "extend", "insert", "update") else Opaque()
+    if isinstance(owner, Seq) and owner.kind != "dict":
+        changed, result = change_list(m, node, owner, name, values)
+    elif (
+        isinstance(owner, Map)
+        and name == "update"
+        and all(isinstance(v, Map) and not v.is_open for v in values)
+    ):
+        entries = dict(owner.entries) | {
+            k: held for v in values if isinstance(v, Map) for k, held in v.entries
+        }
+        entries |= {key: given.value for key, given in arguments.keywords.items()}
+        changed = Map(tuple(entries.items()), is_open=owner.is_open or arguments.is_open)
+    else:
+        m.escape(Seq((owner, *arguments.values)))
+        changed = (
+            owner
+            if isinstance(owner, Input) and name != "pop" and not holds(Seq(tuple(values)), Array)
+            else changed
+        )
+    codes = [stored_code(value) or Unknown() for value in values] + [Unknown()] * arguments.is_open
+    keywords = {key: stored_code(given.value) or Unknown() for key, given in arguments.keywords.items()}
+    is_read = not isinstance(m.file.parent(node), ast.Expr) and code_of(owner) is not None
+    taken = Var("item", generated=True) if is_read else None
+    mutate(m, node.func.value, owner, changed, call_code(f".{name}", *codes, **keywords), taken)
+    return with_code(result, taken) if taken else result
+
+
+def _container_method(m: Machine, node: ast.Call, owner: Map | Seq, name: str, arguments: Arguments) -> Value:
+    values = [argument.value for argument in arguments.positional]
+    if name in ("items", "values", "keys") and holds(owner, Layer) and isinstance(node.func, ast.Attribute):
+        module_api.keep_order(m, node.func.value, node, name)
+    if (
+        isinstance(owner, Map)
+        and name == "get"
+        and values
+        and (key := constant(values[0]))
+        and not owner.is_open
+    ):
+        return owner.get(key.value) or (values[1] if len(values) > 1 else NONE)
+    if isinstance(owner, Map) and name == "get" and len(values) == 1 and holds_module_class(m, owner):
+        return entry(m, owner, values[0])
+    if name == "copy" and owner.kind != "record":
+        return with_code(owner, None)
+    if name == "replace" and isinstance(owner, Map) and owner.kind == "record":
+        return Map(
+            tuple((dict(owner.entries) | {k: a.value for k, a in arguments.keywords.items()}).items()),
+            "record",
+        )
+    if isinstance(owner, Map) and owner.kind == "dict" and not owner.is_open:
+        views: list[Value] = [
+            Seq(tuple(Const(key) for key, _ in owner.entries)),
+            Seq(tuple(v for _, v in owner.entries)),
+        ]
+    elif isinstance(owner, Seq) and owner.kind == "dict":
+        views = [Opaque(), Seq(owner.items, "list")]
+    else:
+        views = []
+    if views and name in ("keys", "values", "items"):
+        return Iteration("zip", tuple(views)) if name == "items" else views[name == "values"]
+    m.escape(owner)
+    return Opaque()

@@ -1,0 +1,322 @@
+"""The variables that a loop changes.
+
+The body is interpreted once, with a fresh variable for each size that may change. A size that comes out as it went in
+is then made an alias of its initial value, so that the loop leaves no trace of it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.geometry import root_of, span_in, unknown_shape
+from nnx_codemod.analysis.interpreter.assignment import rebound, stored_code
+from nnx_codemod.analysis.interpreter.branches import widths_name
+from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
+from nnx_codemod.analysis.interpreter.quoting import variable_name
+from nnx_codemod.analysis.interpreter.sequences import widths_of
+from nnx_codemod.analysis.interpreter.state import Home, Machine
+from nnx_codemod.analysis.program import Carry, Loop
+from nnx_codemod.analysis.symbols import (
+    FALSE,
+    TRUE,
+    Axis,
+    Input,
+    Resized,
+    Span,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    expanded,
+    is_unknown,
+    resolved,
+    rewrite,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Array,
+    Each,
+    Layer,
+    Map,
+    Opaque,
+    Rest,
+    Seq,
+    Shape,
+    Weight,
+    holds,
+    map_sizes,
+    options,
+)
+
+Finish = Callable[[Value], Value]
+
+
+@dataclass
+class Changes:
+    """What a loop's body does to variables, from its syntax."""
+
+    assigned: set[str]
+    #: Changed in place, or by `+=`.
+    grown: set[str]
+    #: Unpacked, indexed by a number or compared with `None`: perhaps no array.
+    inspected: set[str]
+
+
+class Carries:
+    def __init__(self, m: Machine, loop: Loop, changes: Changes, *, is_exact: bool):
+        self.m = m
+        self.loop = loop
+        #: Whether `__init__` runs the same iterations as the method.
+        self.is_exact = is_exact
+        self.inner = m.homes[loop.index]
+        self.outer = Home(self.inner.tests, self.inner.loops[:-1])
+        self.before = {frame: dict(names) for frame, names in m.path.variables.items()}
+        self.finishers: dict[str, Finish] = {}
+        self.left: dict[Sym, Sym] = {}
+        changed = sorted(changes.assigned | changes.grown)
+        for name in [*(f"~{name}" for name in changed), *changed]:
+            if (names := m.scope_holding(name)) is not None:
+                names[name], self.finishers[name] = self._enter(name, names[name], changes)
+
+    def finish(self) -> None:
+        m = self.m
+        for frame, names in m.path.variables.items():
+            for name, value in sorted(names.items(), key=lambda pair: not pair[0].startswith("~")):
+                old = self.before.get(frame, {}).get(name)
+                if name in self.finishers and names is m.scope_holding(name):
+                    names[name] = self.finishers[name](value)
+                elif old is None:
+                    names[name] = self.leave(value, name)
+                elif value is not old:  # changed by a helper, which the body did not reckon with
+                    m.escape(Seq((old, value)))
+                    names[name] = Opaque()
+
+    def _carry(self, name: str, initial: Sym | None, *, generated: bool) -> Carry:
+        initial = initial and hoisted(self.m, initial, self.outer)
+        carry = Carry(Var(name, generated=generated), Var(name, generated=generated), initial)
+        self.loop.carries.add(carry)
+        self.m.homes[carry.inside], self.m.homes[carry.after] = self.inner, self.outer
+        return carry
+
+    def _close(self, carry: Carry, final: Sym | None) -> Sym:
+        final = Unknown() if final is None else hoisted(self.m, resolved(final), self.inner)
+        if carry.initial is not None and self._is_unchanged(carry, carry.initial, final):
+            carry.inside.alias = carry.after.alias = carry.initial
+            self.loop.carries.steps.remove(carry)
+            return carry.initial
+        carry.final = final if self.is_exact else Unknown("the loop's iterations depend on the call")
+        return carry.after
+
+    @staticmethod
+    def _is_unchanged(carry: Carry, initial: Sym, final: Sym) -> bool:
+        if final is carry.inside or not carry.inside.generated:
+            return final is carry.inside
+        at_start = rewrite(expanded(final), lambda p: initial if p is carry.inside else None)
+        starts = arithmetic.alternatives(initial)
+        return any(arithmetic.same(a, b) for a in arithmetic.alternatives(at_start) for b in starts)
+
+    def leave(self, value: Value, name: str) -> Value:
+        """A value from the last iteration, as seen after the loop."""
+
+        def outside(sym: Sym, label: str = "features") -> Sym:
+            if not is_local(self.m, sym, self.loop):
+                return sym
+            if isinstance(sym, Span):
+                return Span(Unknown())
+            if sym not in self.left:
+                self.left[sym] = self._close(self._carry(label, None, generated=label == "features"), sym)
+            return self.left[sym]
+
+        code = stored_code(value)
+        result = Opaque() if isinstance(value, Sym) else map_sizes(value, outside)
+        return rebound(result, outside(code, name.lstrip("~"))) if code else result
+
+    def _enter(self, name: str, value: Value, changes: Changes) -> tuple[Value, Finish]:
+        is_growing = name in changes.grown and name not in changes.assigned
+        if isinstance(value, Map) and not value.entries and is_growing:
+            value = Seq((), "dict", code=value.code)
+        if isinstance(value, Seq) and is_growing:
+            return self._enter_sequence(name, value)
+        code = stored_code(value)
+        is_array = all(isinstance(option, Array | Opaque | Input) for option in options(value))
+        if (
+            is_array
+            and not holds(value, Weight)
+            and (isinstance(value, Array) or name not in changes.inspected)
+        ):
+            if not any(
+                option in self.m.found.optional for option in options(value) if isinstance(option, Input)
+            ):
+                if code is None or not self.m.in_setup:
+                    return self._enter_array(name, value)
+        self.m.escape(value)
+        if code is None:
+            return Opaque(), lambda final: self._lost(final)
+        generated = isinstance(code, Var) and code.generated
+        carry = self._carry(name.lstrip("~"), code, generated=False)
+        carry.inside.generated = carry.after.generated = generated
+
+        def finish(final: Value) -> Value:
+            after = self._close(carry, stored_code(final))
+            if stored_code(final) is None and isinstance(final, Array):  # a sum that starts from 0
+                return self.leave(final, name)
+            return after if stored_code(final) is not None and not holds(final, Layer) else self._lost(final)
+
+        return carry.inside, finish
+
+    def _lost(self, value: Value) -> Value:
+        self.m.escape(value)
+        return Opaque()
+
+    def _enter_sequence(self, name: str, value: Seq) -> tuple[Value, Finish]:
+        code, widths = stored_code(value), widths_of(self.m, value) if not self.m.in_setup else None
+        generated = isinstance(code, Var) and code.generated
+        label = code.name if isinstance(code, Var) else name
+        carry = self._carry(label, code, generated=generated) if code else None
+        sizes = self._carry(widths_name(label), widths, generated=False) if widths else None
+        earlier = Rest()
+        inside = Seq((earlier,), value.kind, sizes and sizes.inside, code=carry and carry.inside)
+
+        def finish(final: Value) -> Value:
+            after = carry and self._close(carry, stored_code(final))
+            after_widths = sizes and self._close(sizes, final.widths if isinstance(final, Seq) else None)
+            if not isinstance(final, Seq) or final.widths is None:
+                after_widths = None
+            if isinstance(final, Seq) and final.items[:1] and final.items[0] is earlier:
+                items = (*value.items, *map(self._each, final.items[1:]))
+            else:
+                items = (Rest(),)
+                self.m.escape(Seq((value, final)))
+            result = Seq(items, value.kind, after_widths)
+            return rebound(result, after) if after and stored_code(final) else result
+
+        return inside, finish
+
+    def _each(self, item: Value) -> Value:
+        if isinstance(item, Rest | Span) or not self.is_exact:
+            self.m.escape(item)
+            return Rest()
+        if isinstance(item, Array) and not isinstance(item, Weight):
+            item = Array(tuple(hoisted(self.m, size, self.outer) for size in item.shape))
+        if isinstance(item, Each) and item.loop is None:
+            return Each(self.loop, item.item, item.guard)
+        return Each(self.loop, item)
+
+    def _enter_array(self, name: str, value: Value) -> tuple[Value, Finish]:
+        geometry = self.m.geometry
+        known = set(geometry.arrays)
+        shape = geometry.of(value)
+        geometry.arrays &= known  # being changed in a loop does not show it to be an array
+        shape = (geometry.expose(shape, -1) or (shape, 0))[0]
+        is_resized = Var("is_resized")
+        carries = {
+            i: self._carry("features", s, generated=True)
+            for i, s in enumerate(shape)
+            if not isinstance(s, Span)
+        }
+        inside = tuple(
+            carries[i].inside if i in carries else replace(size, base=Resized(root_of(size.base), is_resized))  # type: ignore[attr-defined, type-var]
+            for i, size in enumerate(shape)
+        )
+
+        def finish(final: Value) -> Value:
+            arrays = [option for option in options(final) if isinstance(option, Array)]
+            end = geometry.of(final) if arrays else unknown_shape()
+            start, end = self.m.geometry.aligned(self.m.geometry.expand(inside), self.m.geometry.expand(end))
+            is_parallel = len(start) == len(end) and span_in(start) == span_in(end) and _same_rank(start, end)
+            at = span_in(shape)
+            is_kept = is_parallel and all(
+                a == b for a, b in zip(start, end) if a not in [c.inside for c in carries.values()]
+            )
+            was_exact = at is None or not isinstance(getattr(shape[at], "base", None), Resized)
+            is_resized.alias = FALSE if is_kept and was_exact else TRUE
+            finals = dict(zip(start, end)) if is_parallel else dict(zip(start[-1:], end[-1:]))
+            after = list(inside)
+            for i, carry in carries.items():
+                size = finals.get(carry.inside)
+                after[i] = self._close_size(
+                    name, carry, None if isinstance(size, Span) else size, i - len(shape)
+                )
+            if not arrays:
+                return self._lost(final)
+            if at is not None:
+                after[at] = shape[at] if is_kept else after[at]
+            return Array(tuple(after) if is_parallel else (*unknown_shape(), *after[-1:]))
+
+        return Array(inside), finish
+
+    def _close_size(self, name: str, carry: Carry, final: Sym | None, axis: int) -> Sym:
+        after = self._close(carry, final)
+        shadow = next(
+            (c for c in self.loop.carries.steps if isinstance(c, Carry) and c.inside.name == name), None
+        )
+        if self.m.probing and shadow and after is carry.after and self._has_gap(carry):
+            carry.inside.alias = Axis(text(shadow.inside, ".shape"), axis)
+            carry.after.alias = Axis(text(shadow.after, ".shape"), axis)
+            self.loop.carries.steps.remove(carry)
+        return after
+
+    @staticmethod
+    def _has_gap(carry: Carry) -> bool:
+        return any(is_unknown(sym) for sym in carry.reads)
+
+
+def _same_rank(left: Shape, right: Shape) -> bool:
+    spans = [size for size in (*left, *right) if isinstance(size, Span)]
+    return len({(root_of(span.base), span.front + span.back) for span in spans}) <= 1
+
+
+def changes_in(nodes: list[ast.AST]) -> Changes:
+    changes = Changes(set(), set(), set())
+    for node in (part for root in nodes for part in ast.walk(root)):
+        if isinstance(node, ast.AugAssign):
+            changes.grown.add(variable_name(node.target) or "")
+        elif isinstance(node, ast.Assign):
+            _note_assignment(node, changes)
+        elif isinstance(node, ast.AnnAssign | ast.NamedExpr | ast.For):
+            changes.assigned.update(_stored_names(node.target))
+        elif isinstance(node, ast.withitem) and node.optional_vars:
+            changes.assigned.update(_stored_names(node.optional_vars))
+        elif isinstance(node, ast.FunctionDef):
+            changes.assigned.add(node.name)
+        elif isinstance(node, ast.Attribute) and node.attr in MUTATORS:
+            changes.grown.add(variable_name(node.value) or "")
+        elif isinstance(node, ast.Subscript):
+            if not isinstance(node.ctx, ast.Load):
+                changes.grown.add(variable_name(node.value) or "")
+            elif not isinstance(node.slice, ast.Tuple):
+                changes.inspected.add(variable_name(node.value) or "")
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            changes.inspected.add(variable_name(node.left) or "")
+    return changes
+
+
+def _note_assignment(node: ast.Assign, changes: Changes) -> None:
+    target, value = node.targets[0], node.value
+    name = variable_name(target)
+    if (
+        name
+        and isinstance(value, ast.BinOp)
+        and isinstance(value.op, ast.Add)
+        and variable_name(value.left) == name
+    ):
+        changes.grown.add(name)
+    else:
+        changes.assigned.update(stored for each in node.targets for stored in _stored_names(each))
+    if isinstance(target, ast.Tuple):
+        changes.inspected.add(variable_name(value) or "")
+
+
+def _stored_names(target: ast.expr) -> list[str]:
+    if isinstance(target, ast.Tuple | ast.List):
+        return [name for part in target.elts for name in _stored_names(part)]
+    name = variable_name(target.value if isinstance(target, ast.Starred) else target)
+    return [name] if name else []
+
+
+MUTATORS = frozenset(
+    "append extend insert pop remove reverse sort clear update setdefault popitem popleft".split()
+)

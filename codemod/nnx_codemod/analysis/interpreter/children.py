@@ -1,0 +1,299 @@
+"""Calls of the project's own modules, by way of their summaries."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+
+from nnx_codemod.analysis.geometry import rank, resized, root_of, unknown_shape
+from nnx_codemod.analysis.interpreter import access, callables, names, sequences
+from nnx_codemod.analysis.interpreter.branches import given, join, narrowed, over
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.site import Export, Site, Use
+from nnx_codemod.analysis.spans import chain
+from nnx_codemod.analysis.summary import FIELD_CALL, FieldCall, MethodSummary, Outlet, Summary
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    SELF,
+    TRUE,
+    Axis,
+    Cond,
+    Const,
+    Field,
+    Global,
+    Input,
+    Op,
+    Query,
+    Resized,
+    Span,
+    Sym,
+    Unknown,
+    Value,
+    cond,
+    constant,
+    is_call_time,
+    is_unknown,
+    rewrite,
+    text,
+    walk,
+)
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Choice,
+    Each,
+    Layer,
+    Map,
+    Method,
+    Opaque,
+    Seq,
+    Shape,
+    as_size,
+    code_of,
+    holds,
+)
+from nnx_codemod.project.file import defaults
+from nnx_codemod.rules.layers import LAYERS
+from nnx_codemod.rules.linen_names import linen_name
+
+#: A closed form with more parts than this reads worse than the child's attribute.
+_LONGEST_CLOSED_FORM = 7
+
+
+def call_child(
+    m: Machine, site: Site, summary: Summary, use: Use, arguments: Arguments, node: ast.Call
+) -> Value:
+    method = summary.methods[use.method]
+    binding = _Binding(m, site, summary, _actuals(summary, method, arguments))
+    m.escape(Seq(tuple(arguments.values)))
+    for source, wanted in method.ranks.items():
+        if isinstance(actual := binding.actual(source), Array | Input) and actual not in m.found.optional:
+            m.geometry.with_rank(m.geometry.of(actual), wanted)
+    for source in method.arrays:
+        binding.note_input(source, source in method.integral)
+    for size in summary.sizes:
+        if use.method in size.sources:
+            use.sizes[size.name] = binding.sym(size.sources[use.method])
+    for field_call in method.field_calls:
+        binding.results[field_call.result.name] = binding.call_field(field_call, node)
+    return binding.value(method.result)
+
+
+def result_of_factory(m: Machine, site: Site, value: Value) -> Value:
+    """A layer of unknown class keeps the shape if every class that the project gives for it does."""
+    flow = callables.flow_of(m, site.node.func) if site.frame is m.frame else ()
+    rules = [LAYERS.get(linen_name(held.name)) for held in flow if held.kind != "unknown"]
+    if rules and all(rule and rule.keeps_shape for rule in rules):
+        m.note("keeps-width", f"`{site.label}` is taken to build a layer that keeps the shape", site.node)
+        return Array(m.geometry.of_array(value))
+    return Opaque()
+
+
+def _actuals(summary: Summary, method: MethodSummary, arguments: Arguments) -> dict[str, Value]:
+    spec = method.node.args
+    positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)][1:]
+    actuals = {name: argument.value for name, argument in arguments.bound(positional).items()}
+    if spec.kwarg:
+        named = {*positional, *(arg.arg for arg in spec.kwonlyargs)}
+        others = tuple((name, value) for name, value in actuals.items() if name not in named)
+        actuals[spec.kwarg.arg] = Map(others, is_open=bool(arguments.double_starred))
+    for name, default in defaults(spec).items():
+        if name not in actuals and not arguments.is_open and isinstance(default, ast.Constant):
+            actuals[name] = Const(default.value)
+    return actuals
+
+
+class _Binding:
+    """Translates the terms of a child's summary into those of its parent."""
+
+    def __init__(self, m: Machine, site: Site, summary: Summary, actuals: dict[str, Value]):
+        self.m = m
+        self.site = site
+        self.summary = summary
+        self.actuals = actuals
+        self.results: dict[str, Value] = {}
+        self.fresh: dict[object, Sym] = {}
+
+    def actual(self, source: Input) -> Value:
+        value = (self.results if source.method == FIELD_CALL else self.actuals).get(source.name) or Opaque()
+        for kind, key in source.path:
+            if kind == ".":
+                value = over(self.m, value, lambda option, key=key: access.attribute_of(self.m, option, key))  # type: ignore[misc]
+            else:
+                value = sequences.subscripted(self.m, value, Const(key))
+        return narrowed(self.m, value)
+
+    def note_input(self, source: Input, is_integral: bool) -> None:
+        """Tell the child's next analysis what rank this input has."""
+        m, actual = self.m, self.actual(source)
+        if constant(actual) == NONE:
+            return
+        shape = m.geometry.of(actual) if isinstance(actual, Array | Input | Choice) else unknown_shape()
+        found: int | tuple[Input, int] | None = rank(shape)
+        for span in shape:
+            if isinstance(span, Span) and isinstance(base := root_of(span.base), Query):
+                found = (base.source, len(shape) - 1 - span.front - span.back)
+        m.found.ranks_given.append((self.summary.cls, source, found))
+        if is_integral and isinstance(actual, Input):
+            m.found.integral.add(actual)
+
+    def call_field(self, field_call: FieldCall, node: ast.Call) -> Value:
+        m, held = self.m, self.site.fields.get(field_call.field)
+        if held is None or not (holds(held.value, Layer) or isinstance(held.value, Field)):
+            return Opaque()
+        spec = field_call.arguments
+        keywords = {name: Argument(self.value(argument.value)) for name, argument in spec.keywords.items()}
+        extra = [self.value(argument.value) for argument in spec.double_starred]
+        for mapping in extra:
+            keywords |= {key: Argument(value) for key, value in getattr(mapping, "entries", ())}
+        is_open = any(not isinstance(mapping, Map) or mapping.is_open for mapping in extra)
+        positional = tuple(Argument(self.value(argument.value)) for argument in spec.positional)
+        arguments = Arguments(positional, keywords, spec.starred, (Argument(Opaque()),) * is_open)
+        if isinstance(held.value, Field):
+            return callables.call_field(m, held.value, field_call.method, arguments)
+        return m.apply(Method(held.value, field_call.method), arguments, node)
+
+    def value(self, value: Value) -> Value:
+        m = self.m
+        if isinstance(value, Input):
+            return self.actual(value)
+        if isinstance(value, Array):
+            return Array(self.shape(value.shape))
+        if isinstance(value, Choice):
+            test = self.sym(value.test)
+            if known := constant(test):
+                return self.value(value.then if known.value else value.otherwise)
+            return join(m, test, self.value(value.then), self.value(value.otherwise))
+        if isinstance(value, Seq):
+            return self._sequence(value)
+        if isinstance(value, Map):
+            return Map(
+                tuple((key, self.value(held)) for key, held in value.entries), value.kind, value.is_open
+            )
+        if isinstance(value, Sym):
+            sym = self.sym(value)
+            return Opaque() if is_unknown(sym) else sym
+        return value if not isinstance(value, Opaque) else Opaque()
+
+    def _sequence(self, value: Seq) -> Value:
+        if sequences.is_shape(value):
+            return Seq(self.shape(tuple(map(as_size, value.items))))
+        items: list[Value] = []
+        for item in value.items:
+            guard = self.sym(item.guard) if isinstance(item, Each) and item.guard else TRUE
+            inner = self.value(item.item if isinstance(item, Each) else item)
+            if (known := constant(guard)) is None:
+                items.append(Each(None, inner, guard))
+            elif known.value:
+                items.append(inner)
+        widths = value.widths and self.sym(value.widths)
+        return Seq(tuple(items), value.kind, None if widths is None or is_unknown(widths) else widths)
+
+    def shape(self, shape: Shape) -> Shape:
+        return chain(*(self._span(size) if isinstance(size, Span) else (self.sym(size),) for size in shape))
+
+    def _span(self, span: Span) -> Shape:
+        return self.m.geometry.slice(self._base(span.base), span.front or None, -span.back or None)
+
+    def _base(self, base: Sym) -> Shape:
+        if isinstance(base, Query):
+            return self.m.geometry.of_array(self.actual(base.source))
+        if isinstance(base, Resized):
+            when = self.sym(base.when)
+            when = TRUE if is_unknown(when) else when
+            return tuple(self._once((base.step, size), resized(size, when)) for size in self._base(base.base))
+        sym = self.sym(base)
+        return self.m.geometry.expand((Span(self._once(base, Unknown()) if is_unknown(sym) else sym),))
+
+    def _once(self, key: object, sym: Sym) -> Sym:
+        """Unknowns of one call are not those of another."""
+        return self.fresh.setdefault(key, sym)
+
+    def sym(self, sym: Sym) -> Sym:
+        return rewrite(sym, self._rule)
+
+    def _rule(self, sym: Sym) -> Sym | None:
+        m = self.m
+        if isinstance(sym, Outlet):
+            return self._outlet(sym)
+        if isinstance(sym, Field):
+            return self._field(sym.name)
+        if isinstance(sym, Axis) and isinstance(root_of(sym.base), Query | Unknown):
+            return self._of_input(sym.base, lambda shape: m.geometry.dim(shape, sym.index))
+        if isinstance(sym, Op) and sym.name in ("prod", "len") and isinstance(span := sym.args[0], Span):
+            measure = m.geometry.size if sym.name == "prod" else m.geometry.length
+            return measure(self._span(span))
+        if isinstance(sym, Span):
+            return self._of_input(sym.base, lambda _: as_size(Seq(self._span(sym))))
+        if isinstance(sym, Query):
+            return self._query(sym)
+        if isinstance(sym, Cond) and (known := constant(self.sym(sym.test))):
+            return self.sym(sym.then if known.value else sym.otherwise)
+        if isinstance(sym, Op) and sym.name == "flag":
+            test = self.sym(sym.args[0])
+            return Op("flag", (test,)) if is_call_time(test) else test
+        if isinstance(sym, Resized):
+            when = self.sym(sym.when)
+            return self._once(sym, resized(self.sym(sym.base), TRUE if is_unknown(when) else when))
+        is_foreign = isinstance(sym, Global) and sym.file is not m.cls.file and not sym.is_built_in
+        if isinstance(sym, Unknown) or sym == SELF or is_foreign:
+            return self._once(sym, Unknown(sym.why) if isinstance(sym, Unknown) else Unknown())
+        return None
+
+    def _of_input(self, base: Sym, read: Callable[[Shape], Sym]) -> Sym:
+        """A fact about an input's shape, which is `None` where the input is."""
+        root = root_of(base)
+        actual = self.actual(root.source) if isinstance(root, Query) else None
+        if actual is not None and constant(actual) == NONE:
+            return NONE
+        size = read(self._base(base))
+        if isinstance(actual, Choice) and constant(test := given(self.m, actual)) is None:
+            is_passed_on = isinstance(test, Query)
+            return size if is_call_time(test) or is_passed_on else cond(test, size, NONE)
+        return size
+
+    def _query(self, query: Query) -> Sym:
+        actual = self.actual(query.source)
+        if query.kind == "given":
+            if (
+                isinstance(actual, Input)
+                and actual not in self.m.found.optional
+                and actual in self.m.geometry.arrays
+            ):
+                return TRUE
+            return given(self.m, actual)
+        if query.kind == "len":
+            return as_size(sequences.length(self.m, actual))
+        if query.kind == "dtype":
+            return (
+                Query(actual, "dtype") if isinstance(actual, Input) else Unknown("it needs its input's dtype")
+            )
+        return as_size(Seq(self._base(query)) if query.kind == "shape" else actual)
+
+    def _field(self, name: str) -> Sym:
+        if name in self.site.fields:
+            return code_of(self.site.fields[name].value) or Unknown()
+        spec = self.summary.cls.fields.get(name)
+        if spec is None or spec.default is None or self.site.arguments.is_open:
+            return Unknown()
+        is_literal = not any(isinstance(part, ast.Call | ast.Lambda) for part in ast.walk(spec.default))
+        return (names.default_code(self.m, spec.default, spec.file) if is_literal else None) or Unknown()
+
+    def _outlet(self, outlet: Outlet) -> Sym:
+        closed = self.sym(outlet.closed)
+        used = [part.name for part in walk(outlet.closed) if isinstance(part, Field)]
+        from_default = any(name not in self.site.fields for name in used)
+        if from_default and isinstance(outlet.closed, Field) and not self.site.lifts:
+            return text(
+                self.site.ref, f".{outlet.closed.name}"
+            )  # rather than repeat the child's default here
+        is_foreign = any(
+            isinstance(p, Global) and p.file is not self.m.cls.file and not p.is_built_in
+            for p in walk(closed)
+        )
+        is_good = not is_unknown(closed) and not is_foreign
+        is_short = sum(1 for _ in walk(closed)) <= _LONGEST_CLOSED_FORM
+        if outlet.inner is not None and not (is_good and is_short) and not self.site.real.lazy:
+            return Export(self.site.ref, self.site.real, outlet, closed if is_good else Unknown())
+        return Unknown() if is_foreign else closed

@@ -1,0 +1,195 @@
+"""Constructions of layers."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from nnx_codemod.analysis.interpreter.quoting import in_reach
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.program import Assign
+from nnx_codemod.analysis.site import Site
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    Op,
+    Query,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    call,
+    constant,
+    is_call_time,
+    leaves,
+    negated,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Arguments,
+    Layer,
+    Opaque,
+    Outside,
+    Partial,
+    ProjectClass,
+    Seq,
+    Transformed,
+    as_size,
+    code_of,
+    holds,
+    members,
+)
+from nnx_codemod.rules.layers import LAYERS
+from nnx_codemod.rules.linen_names import linen_name
+
+
+def new_site(m: Machine, kind: str, node: ast.Call, identity: object = None) -> Site:
+    """A site here, or a second sight of one that another method has already shown."""
+    root = m.frame.compact
+    loops, guards = root.depths if root and not m.in_setup else (0, 0)
+    step = Assign(Var(kind, generated=True), Unknown())
+    site = Site(
+        kind, node, m.frame, step, m.path.guards, m.levels[loops:], m.in_setup, m.entry, node, m.frame
+    )
+    site.is_dead, site.activation = m.is_dead, root
+    m.effects += 1
+    m.found.sites.append(site)
+    if root and not m.in_setup:
+        stack = tuple(
+            frame.call or frame.node
+            for frame in m.frame.chain()
+            if frame.compact is root and frame is not root
+        )
+        turns = tuple(constant(level.index) for level in site.levels if level.loop is None)
+        choices = tuple(guard.test for guard in m.path.guards[guards:] if guard.staged) if identity else ()
+        first = m.first_sites.setdefault((node, identity, stack, turns), site)
+        earlier = m.first_sites.setdefault((node, identity), site)
+        if (
+            first is site
+            and earlier.activation is not root
+            and root.node is not getattr(earlier.activation, "node", None)
+        ):
+            first = earlier if root.caller is m.root else site  # a compact method that another one calls
+        if first is not site and first.activation is root and not _are_exclusive(first, choices):
+            m.refuse(
+                "unusual-code", "one line builds layers several times, in a way that cannot be numbered", node
+            )
+        if first is not site and first.activation is not root:
+            site.twin = first
+            site.ref.alias = first.ref if not first.levels else Unknown("it is built in a loop")
+            _check_twin(m, site, first)
+            return site
+        if loops:
+            m.refuse("unusual-code", "a compact method is first called from inside a loop", node)
+    step.origin = m.origin if m.in_setup else None
+    m.emit(step)
+    return site
+
+
+def _are_exclusive(first: Site, tests: tuple[Sym, ...]) -> bool:
+    return any(guard.staged and negated(guard.test) in tests for guard in first.guards)
+
+
+def _check_twin(m: Machine, site: Site, first: Site) -> None:
+    outer = first.guards[: first.activation.depths[1]] if first.activation else ()
+    is_narrower = any(guard.staged and guard not in site.guards for guard in outer)
+    if is_narrower and first.entry == site.entry and site.kind != "variable":
+        m.refuse("unusual-code", "a compact method is called from several branches", site.node)
+
+
+def construct(
+    m: Machine, target: Value, arguments: Arguments, node: ast.Call, partial: Partial | None
+) -> Value:
+    keywords = dict(arguments.keywords)
+    parent, name = keywords.pop("parent", None), keywords.pop("name", None)
+    if parent and constant(parent.value) != NONE:
+        m.refuse("module-api", "it gives a layer an explicit `parent`", node)
+    if parent or not (m.in_setup or m.frame.compact):
+        # An unbound Linen module, used through `init` and `apply`.
+        m.found.left_alone.update(frame.call or node for frame in m.frame.chain())
+        m.found.left_alone.add(node)
+        m.effects += 1
+        if m.in_setup or holds(Seq(tuple(arguments.values)), Layer):
+            m.refuse("module-api", "it keeps a Linen module that is not its child", node)
+        return Opaque()
+    callee, lifts = code_of(target), []
+    while isinstance(target, Transformed):
+        lifts.insert(0, target)
+        target = target.target
+    site = new_site(m, "layer", node, (getattr(target, "node", target), *(lift.node for lift in lifts)))
+    site.callee, site.plain_callee, site.lifts, site.partial = callee, code_of(target), tuple(lifts), partial
+    site.name = name if name and constant(name.value) != NONE else None
+    site.arguments = Arguments(arguments.positional, keywords, arguments.starred, arguments.double_starred)
+    names: tuple[str, ...] = ()
+    if isinstance(target, ProjectClass):
+        site.child = m.flows.classes.get(target.node, target.file)
+        site.summary, names = m.context.summary(site.child, m.cls), site.child.positional_fields
+    elif isinstance(target, Outside) and (rule := LAYERS.get(linen_name(target.name))):
+        site.rule, names = rule, rule.fields
+    site.fields = site.arguments.bound(
+        [*names, *(f"#{i}" for i in range(len(names), len(arguments.positional)))]
+    )
+    site.in_reach = in_reach(m, site.fields)
+    _judge(m, site, target)
+    if site.rule:
+        note_size_inputs(
+            m, [site.values[key] for key in ("features", "num_embeddings") if key in site.fields]
+        )
+    for member in (member for given in site.arguments.values for member in members(given)):
+        if isinstance(member, Layer) and not member.path and member.site.holder is None:
+            member.site.holder = site
+    return Layer(site, code=site.ref)
+
+
+def _judge(m: Machine, site: Site, target: Value) -> None:
+    """Decide what can already be decided about wrapping."""
+    if site.name and ((code := code_of(site.name.value)) is None or is_call_time(code)):
+        m.refuse("call-time-name", "a layer's name depends on the call", site.node)
+    if site.child and (site.summary is None or not m.context.is_converted(site.child)):
+        site.wrap("child-is-linen", "that class stays Linen")
+    elif site.child is None and site.rule is None:
+        is_flax = isinstance(target, Outside) and linen_name(target.name)
+        site.wrap(
+            *(
+                ("no-twin", "NNX has no such layer")
+                if is_flax
+                else ("factory", "which class it builds is not known")
+            )
+        )
+        site.is_uncertain = not is_flax
+    elif site.arguments.is_open or any(key.startswith("#") for key in site.fields):
+        site.wrap("open-arguments", "it is given `*args` or `**kwargs` whose content is not known")
+
+
+def note_size_inputs(m: Machine, values: Iterable[Value]) -> None:
+    """An argument of the method that sizes something becomes an argument of the constructor too."""
+    for value in values:
+        for part in leaves(as_size(value)):
+            if (
+                isinstance(part, Query)
+                and part.kind == "value"
+                and part.source.name not in m.context.call_fields(m.cls)
+            ):
+                if not isinstance(getattr(m.defaults.get(part.source), "value", 0), bool | float | str):
+                    m.found.size_inputs.add(part.source)
+
+
+def written_call(function: Sym, arguments: Arguments) -> Sym | None:
+    """A call with these arguments, if all are known at build time."""
+    pieces: list[Sym | None] = [code_of(given.value) for given in arguments.positional]
+    for given in arguments.starred:
+        code = code_of(given.value)
+        pieces.append(Op("star", (code,)) if code and isinstance(given.node, ast.Starred) else code)
+    pieces += [
+        (code := code_of(given.value)) and text(f"{key}=", code) for key, given in arguments.keywords.items()
+    ]
+    pieces += [(code := code_of(given.value)) and text("**", code) for given in arguments.double_starred]
+    known = [piece for piece in pieces if piece is not None]
+    return call(function, *known) if len(known) == len(pieces) else None
+
+
+def native_partial(m: Machine, function: Value, arguments: Arguments) -> Assign | None:
+    """A slot for the NNX form of a `partial` of a layer, so that its arguments need not be repeated."""
+    is_layer = isinstance(function, Outside) and linen_name(function.name) in LAYERS
+    if (is_layer or isinstance(function, ProjectClass)) and not arguments.is_open and m.frame.is_editable:
+        return Assign(Var("layer"), Unknown())
+    return None

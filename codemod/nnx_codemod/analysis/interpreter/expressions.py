@@ -1,0 +1,260 @@
+"""Evaluates expressions."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from nnx_codemod.analysis.geometry import is_integer, unknown_shape
+from nnx_codemod.analysis.interpreter import access, calls, loops, names
+from nnx_codemod.analysis.interpreter.assignment import assign
+from nnx_codemod.analysis.interpreter.branches import branch, given, narrowed, over, truth
+from nnx_codemod.analysis.interpreter.quoting import argument, composed, literal, quoted_code
+from nnx_codemod.analysis.interpreter.sequences import concatenated, spread
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    Const,
+    Input,
+    Op,
+    Query,
+    Span,
+    Sym,
+    Unknown,
+    Value,
+    all_of,
+    any_of,
+    constant,
+    integer,
+    negated,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Array,
+    Choice,
+    Function,
+    Impossible,
+    Layer,
+    Map,
+    Opaque,
+    Seq,
+    as_sequence,
+    code_of,
+    holds,
+    with_code,
+)
+from nnx_codemod.rules import arrays
+
+OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**",
+    ast.MatMult: "@", ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^", ast.LShift: "<<", ast.RShift: ">>",
+    ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
+    ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in",
+    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "~",
+}  # fmt: skip
+
+
+def evaluate(m: Machine, node: ast.expr) -> Value:
+    value = _HANDLERS.get(type(node), _unusual)(m, node)
+    if m.probing:
+        m.values[node] = value
+    return value
+
+
+def test(m: Machine, node: ast.expr) -> Sym:
+    """An expression whose truth is all that matters."""
+    if isinstance(node, ast.BoolOp):
+        tests = [test(m, node.values[0])]
+        made = len(m.found.sites)
+        tests += [test(m, value) for value in node.values[1:]]
+        if len(m.found.sites) > made:
+            m.refuse("unusual-code", "a layer is built inside a condition", node)
+        return (all_of if isinstance(node.op, ast.And) else any_of)(*tests)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+        return negated(test(m, node.operand))
+    return truth(m.evaluate(node))
+
+
+def _unusual(m: Machine, node: ast.expr) -> Value:
+    if isinstance(node, ast.Yield | ast.YieldFrom | ast.Await):
+        m.refuse("unusual-code", "the method is a generator or a coroutine", node)
+    return quoted_code(m, node) or Opaque()
+
+
+def _named(m: Machine, node: ast.NamedExpr) -> Value:
+    assign(m, node.target, m.evaluate(node.value))
+    return m.locals[node.target.id]
+
+
+def _sequence(m: Machine, node: ast.Tuple | ast.List) -> Value:
+    items: list[Value] = []
+    codes: list[Sym | None] = []
+    for element in node.elts:
+        is_starred = isinstance(element, ast.Starred)
+        value = m.evaluate(element.value if isinstance(element, ast.Starred) else element)
+        items += spread(m, value) if is_starred else [_as_item(value)]
+        code = code_of(value)
+        codes.append(
+            Op("star", (code,)) if code and is_starred else text(code) if isinstance(code, Span) else code
+        )
+    kind = "tuple" if isinstance(node, ast.Tuple) else "list"
+    known = tuple(code for code in codes if code is not None)
+    return Seq(tuple(items), kind, code=Op(kind, known) if len(known) == len(codes) else None)
+
+
+def _as_item(value: Value) -> Value:
+    """Inside a sequence a `Span` means its sizes, so one that is an item itself needs a cover."""
+    return text(value) if isinstance(value, Span) else value
+
+
+def _dict(m: Machine, node: ast.Dict) -> Value:
+    entries: dict[Any, Value] = {}
+    parts: list[tuple[ast.AST, Value]] = []
+    is_open = False
+    for key_node, value_node in zip(node.keys, node.values):
+        key, value = key_node and m.evaluate(key_node), m.evaluate(value_node)
+        parts += [(key_node, key), (value_node, value)] if key_node and key else [(value_node, value)]
+        if key is None and isinstance(value, Map):
+            entries.update(value.entries)
+            is_open |= value.is_open
+        elif known := constant(key):
+            entries[known.value] = value
+            m.entries[id(value)] = argument(m, value_node, value)
+        else:
+            is_open = True
+            m.escape(value)
+    return Map(tuple(entries.items()), is_open=is_open, code=composed(m, node, parts))
+
+
+def _unary(m: Machine, node: ast.UnaryOp) -> Value:
+    if isinstance(node.op, ast.Not):
+        return test(m, node)
+    value = m.evaluate(node.operand)
+    if isinstance(value, Const) and isinstance(node.op, ast.USub) and isinstance(value.value, int | float):
+        return Const(-value.value, f"-{value.text}" if value.text else "")
+    code = code_of(value)
+    code = code and Op(OPERATORS[type(node.op)], (code,))
+    return code if code and isinstance(value, Sym) else Array(m.geometry.of(value), code=code)
+
+
+def binary(m: Machine, op: ast.operator | ast.cmpop, left: Value, right: Value) -> Value:
+    first, second = code_of(left), code_of(right)
+    code = Op(OPERATORS[type(op)], (first, second)) if first and second else None
+    left, right = as_sequence(left), as_sequence(right)
+    if code and isinstance(left, Sym) and isinstance(right, Sym):
+        return code
+    if isinstance(left, Choice) and holds(left, Seq):
+        return with_code(over(m, left, lambda option: binary(m, op, option, right)), code)
+    if left == NONE or right == NONE or Impossible() in (left, right):
+        return code or Impossible()
+    if (isinstance(left, Seq) or isinstance(right, Seq)) and not any(
+        isinstance(v, Array) for v in (left, right)
+    ):
+        return with_code(concatenated(m, op, left, right), code)
+    if isinstance(left, Map) or isinstance(right, Map) or holds(left, Layer) or holds(right, Layer):
+        m.escape(Seq((left, right)))
+        return code or Opaque()
+    result = arrays.operator(m.geometry, op, left, right)
+    if isinstance(result, Array) and result.shape and integer(result.shape[-1]) == 1:
+        # A build-time operand counts as a scalar, but against a new axis it is more likely a table.
+        if any(isinstance(operand, Sym) and not names.is_number(m, operand) for operand in (left, right)):
+            result = Array((*result.shape[:-1], Unknown()))
+    return with_code(result, code)
+
+
+def _compare(m: Machine, node: ast.Compare) -> Value:
+    values = [m.evaluate(operand) for operand in (node.left, *node.comparators)]
+    results = [_comparison(m, op, left, right) for op, left, right in zip(node.ops, values, values[1:])]
+    return results[0] if len(results) == 1 else all_of(*map(truth, results))
+
+
+def _comparison(m: Machine, op: ast.cmpop, left: Value, right: Value) -> Value:
+    name = OPERATORS[type(op)]
+    if name in ("is", "is not", "==", "!=") and right == NONE:
+        result = given(m, left)
+        return result if name in ("is not", "!=") else negated(result)
+    sides = [as_sequence(left), as_sequence(right)]
+    if name in ("==", "!=") and all(isinstance(side, Seq) for side in sides):
+        if any(isinstance(side, Seq) and code_of(side) is not None and _is_shape(side) for side in sides):
+            result = m.geometry.differs(*map(m.geometry.sizes, sides))
+            if not (m.probing and isinstance(result, Unknown)):
+                return result if name == "!=" else negated(result)
+    if name in ("in", "not in") and isinstance(right, Map) and not right.is_open and (key := constant(left)):
+        return Const((right.get(key.value) is not None) == (name == "in"))
+    if (isinstance(left, Array) or isinstance(right, Array)) and name not in ("is", "is not", "in", "not in"):
+        return binary(m, op, left, right)
+    codes = [Query(side, "value") if isinstance(side, Input) else code_of(side) for side in (left, right)]
+    if any(isinstance(side, Input) for side in (left, right)) and name in ("<", "<=", ">", ">="):
+        return binary(m, op, left, right)
+    if codes[0] is None or codes[1] is None:
+        return Opaque()
+    result = Op(name, (codes[0], codes[1]))
+    if any(isinstance(side, Input) for side in (left, right)):
+        # A flag, or an array compared elementwise.
+        return Array(unknown_shape(), code=Op("flag", (result,)))
+    return result
+
+
+def _is_shape(value: Seq) -> bool:
+    return not value.is_fixed or any(
+        isinstance(i, Sym) and is_integer(i) and not constant(i) for i in value.items
+    )
+
+
+def _boolean(m: Machine, node: ast.BoolOp) -> Value:
+    is_or = isinstance(node.op, ast.Or)
+
+    def rest(position: int) -> Value:
+        value = m.evaluate(node.values[position])
+        if position == len(node.values) - 1:
+            return value
+        later: list[Value] = []
+
+        def go_on() -> Value:
+            later.append(rest(position + 1))
+            return later[0]
+
+        arms = (lambda: narrowed(m, value), go_on)
+        result = branch(m, truth(value), *(arms if is_or else arms[::-1]), node)
+        first, second = code_of(value), code_of(later[0]) if later else None
+        if first is None or second is None or holds(later[0], Layer):
+            return result
+        return with_code(result, Op("or" if is_or else "and", (first, second)))
+
+    return rest(0)
+
+
+def _conditional(m: Machine, node: ast.IfExp) -> Value:
+    return branch(m, test(m, node.test), lambda: m.evaluate(node.body), lambda: m.evaluate(node.orelse), node)
+
+
+def _lambda(m: Machine, node: ast.Lambda) -> Value:
+    return Function(node, m.file, m.frame, m.frame.owner, code=quoted_code(m, node))
+
+
+def _slice(m: Machine, node: ast.Slice) -> Value:
+    return arrays.Slice(*(part and m.evaluate(part) for part in (node.lower, node.upper, node.step)))
+
+
+_HANDLERS: dict[type[ast.expr], Callable[[Machine, Any], Value]] = {
+    ast.Constant: lambda m, node: literal(m.file, node),
+    ast.Name: names.name,
+    ast.Attribute: access.attribute,
+    ast.Subscript: access.subscript,
+    ast.Call: calls.call,
+    ast.Tuple: _sequence,
+    ast.List: _sequence,
+    ast.Dict: _dict,
+    ast.UnaryOp: _unary,
+    ast.BinOp: lambda m, node: binary(m, node.op, m.evaluate(node.left), m.evaluate(node.right)),
+    ast.Compare: _compare,
+    ast.BoolOp: _boolean,
+    ast.IfExp: _conditional,
+    ast.Lambda: _lambda,
+    ast.Slice: _slice,
+    ast.NamedExpr: _named,
+    ast.ListComp: loops.comprehension,
+    ast.GeneratorExp: loops.comprehension,
+    ast.DictComp: loops.comprehension,
+}

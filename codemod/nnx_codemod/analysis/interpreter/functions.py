@@ -1,0 +1,220 @@
+"""Calls of the project's functions, methods and closures, which are interpreted in place."""
+
+from __future__ import annotations
+
+import ast
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.geometry import unknown_shape
+from nnx_codemod.analysis.interpreter import module_api, names, probes
+from nnx_codemod.analysis.interpreter.branches import join
+from nnx_codemod.analysis.interpreter.quoting import in_reach
+from nnx_codemod.analysis.interpreter.sequences import holds_module_class
+from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.site import Site
+from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Input, Value
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Function,
+    Impossible,
+    Layer,
+    Map,
+    Opaque,
+    Rest,
+    Self,
+    Seq,
+    Variable,
+    code_of,
+    holds,
+    members,
+    options,
+)
+from nnx_codemod.project.file import defaults, parameters
+
+_DEEPEST = 40
+#: Decorators that change the shapes a function sees.
+_MAPPING_DECORATORS = ("jax.vmap", "jax.pmap", "jax.numpy.vectorize")
+
+
+def call_method(
+    m: Machine,
+    node: ast.FunctionDef,
+    owner: ModuleClass,
+    arguments: Arguments,
+    call: ast.Call,
+    *,
+    is_direct: bool,
+) -> Value:
+    decorators = owner.decorators(node)
+    if "staticmethod" not in decorators:
+        receiver = Opaque() if "classmethod" in decorators else Self(code=SELF)
+        arguments = Arguments((Argument(receiver),)).followed_by(arguments)
+    return call_function(m, Function(node, owner.file, owner=owner), arguments, call, is_direct=is_direct)
+
+
+def call_function(
+    m: Machine, function: Function, arguments: Arguments, call: ast.Call, *, is_direct: bool
+) -> Value:
+    node, given = function.node, Seq(tuple(arguments.values))
+    matters = (
+        function.owner is not None
+        or m.flows.builds_layers(node, function.file)
+        or holds(given, Layer, Variable, Self)
+        or holds_module_class(m, given)
+    )
+    if not matters and all(
+        code_of(value) is not None and not holds(value, Array) for value in arguments.values
+    ):
+        if not any(isinstance(value, Function) for value in members(given)) or function.frame is None:
+            return Opaque()  # plain Python: `__init__` can make the same call
+    frames = list(m.frame.chain())
+    if len(frames) > _DEEPEST or any(frame.node is node for frame in frames):
+        if matters and (function.owner is None or module_api.needs_module(m, node, function.owner)):
+            m.refuse("unusual-code", "it builds or calls layers recursively", call)
+        return Opaque()
+    if matters:
+        return _inline(m, function, arguments, call, is_direct)
+    saved = (m.path.copy(), m.frame, m.block, m.levels, m.statement, m.effects)
+    try:
+        return _inline(m, function, arguments, call, is_direct)
+    except Unsupported:
+        if m.effects != saved[-1]:
+            raise
+        m.path, m.frame, m.block, m.levels, m.statement, _ = saved
+        return Opaque()
+
+
+def enter(m: Machine, function: Function, call: ast.Call | None) -> Frame:
+    node, owner = function.node, function.owner
+    frame = Frame(node, function.file, owner, function.frame, m.frame, call, compact=m.frame.compact)
+    is_method = owner is not None and isinstance(node, ast.FunctionDef) and node in owner.node.body
+    if owner and is_method and isinstance(node, ast.FunctionDef):
+        frame.keeps = m.in_setup and node.name in ("setup", "__post_init__", "__init__")
+        if frame.compact is None and owner.is_compact(node):
+            frame.compact, frame.depths = frame, (len(m.levels), len(m.path.guards))
+    m.found.visited[node] = function.file
+    m.path.variables[frame] = {}
+    return frame
+
+
+def run(m: Machine, frame: Frame) -> Value:
+    """Run a function whose parameters are bound, and leave its frame."""
+    outer, m.frame = m.frame, frame
+    if isinstance(frame.node, ast.Lambda):
+        result = m.evaluate(frame.node.body)
+    else:
+        assert isinstance(frame.node, ast.FunctionDef)
+        m.execute(frame.node.body)
+        result = m.locals.get(RESULT, NONE)
+        if m.path.exited not in (TRUE, FALSE):
+            result = join(m, m.path.exited, result, NONE)
+    if frame.returned_in_loop:
+        m.escape(result)
+        result = Opaque()
+    if m.path.exit == "raise":
+        result = Impossible()
+    m.path.exited, m.path.exit = FALSE, ""
+    frame.final, m.frame = m.path.variables.pop(frame), outer
+    return result
+
+
+def _inline(m: Machine, function: Function, arguments: Arguments, call: ast.Call, is_direct: bool) -> Value:
+    node = function.node
+    decorators = m.cls.decorators(node, function.file) if isinstance(node, ast.FunctionDef) else []
+    is_mapped = any(decorator in _MAPPING_DECORATORS for decorator in decorators)
+    frame = enter(m, function, call if is_direct else None)
+    m.found.calls_of.setdefault(node, set()).add(call)
+    frame.arguments = _bound(m, function, arguments)
+    values = m.path.variables[frame]
+    values.update(
+        {name: last_axis_only(m, a.value) if is_mapped else a.value for name, a in frame.arguments.items()}
+    )
+    probes.shadow_parameters(m, frame)
+    initial, made, effects = dict(values), len(m.found.sites), m.effects
+    result = run(m, frame)
+    _write_back(m, frame, initial)
+    sites = m.found.sites[made:]
+    if m.in_setup and m.effects != effects:
+        m.found.builders.setdefault(node, True)
+    elif sites or m.effects != effects:
+        only_builds = is_direct and _only_builds(m, result, sites)
+        m.found.builders[node] = m.found.builders.get(node, True) and only_builds
+        for site in sites if only_builds else ():
+            site.anchor, site.anchor_frame, site.in_reach = call, m.frame, in_reach(m, site.fields)
+    elif holds_module_class(m, result) or (
+        not holds(result, Array, Opaque, Input) and m.flows.builds_layers(node, frame.file)
+    ):
+        m.found.builders.setdefault(node, True)
+    return last_axis_only(m, result) if is_mapped else result
+
+
+def _only_builds(m: Machine, result: Value, sites: list[Site]) -> bool:
+    """Whether a function just made one layer and returned it, so that a look-up can replace the call."""
+    returned = [option for option in options(result) if not isinstance(option, Impossible)]
+    if (
+        not sites
+        or not returned
+        or not all(isinstance(option, Layer) and not option.path for option in returned)
+    ):
+        return False
+    tops = [option.site for option in returned if isinstance(option, Layer)]
+    return all(
+        not site.uses and (site in tops and len(site.levels) <= len(m.levels) or site.holder or site.is_dead)
+        for site in sites
+    )
+
+
+def last_axis_only(m: Machine, value: Value) -> Value:
+    """What is left of a shape when leading axes are added or taken away."""
+    if isinstance(value, Array | Input):
+        shape = m.geometry.of(value)
+        return Array((*unknown_shape(), m.geometry.dim(shape, -1))) if shape else Opaque()
+    if isinstance(value, Seq) and value.is_fixed and holds(value, Array):
+        return Seq(tuple(last_axis_only(m, item) for item in value.items), value.kind)
+    return Opaque() if isinstance(value, Map) else value
+
+
+def _bound(m: Machine, function: Function, arguments: Arguments) -> dict[str, Argument]:
+    spec = function.node.args
+    positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
+    named = {*positional, *(arg.arg for arg in spec.kwonlyargs)}
+    bound = {name: given for name, given in arguments.bound(positional).items() if name in named}
+    if spec.vararg:
+        extra = tuple(given.value for given in arguments.positional[len(positional) :])
+        bound[spec.vararg.arg] = Argument(Seq(extra + (Rest(),) * bool(arguments.starred)))
+    if spec.kwarg:
+        others = {name: given for name, given in arguments.keywords.items() if name not in named}
+        m.entries.update({id(given.value): given for given in others.values()})
+        entries = tuple((name, given.value) for name, given in others.items())
+        bound[spec.kwarg.arg] = Argument(Map(entries, is_open=bool(arguments.double_starred)))
+    default = defaults(spec)
+    for arg in parameters(spec):
+        if arg.arg not in bound:
+            is_default = arg.arg in default and not arguments.is_open
+            value = (
+                names.outside_methods(m, default[arg.arg], function.file, function.frame)
+                if is_default
+                else Opaque()
+            )
+            bound[arg.arg] = Argument(value)
+    if arguments.is_open:
+        m.escape(Seq(tuple(given.value for given in (*arguments.starred, *arguments.double_starred))))
+    return bound
+
+
+def _write_back(m: Machine, frame: Frame, initial: dict[str, Value]) -> None:
+    """A list or dict that the function changed is changed for its caller too."""
+    assigned = frame.file.scope_in(frame.node).bindings
+    for name, old in initial.items():
+        new = frame.final.get(name)
+        if (
+            isinstance(old, Seq | Map)
+            and new is not None
+            and new is not old
+            and len(assigned.get(name, ())) == 1
+        ):
+            for variables in m.path.variables.values():
+                variables.update({key: new for key, held in variables.items() if held is old})

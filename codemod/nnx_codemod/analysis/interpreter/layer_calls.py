@@ -1,0 +1,166 @@
+"""Calls of layers: what sizes they need, and what they return."""
+
+from __future__ import annotations
+
+import ast
+
+from nnx_codemod.analysis.interpreter import children, lifts, loops, names, probes
+from nnx_codemod.analysis.interpreter.branches import given_facts
+from nnx_codemod.analysis.interpreter.carries import Changes
+from nnx_codemod.analysis.interpreter.homes import hoisted
+from nnx_codemod.analysis.interpreter.quoting import in_reach
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.site import Site, Source, Use
+from nnx_codemod.analysis.symbols import Input, Library, Op, Value, call, text
+from nnx_codemod.analysis.values import Argument, Arguments, Layer, Map, Opaque, Seq, map_sizes
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin
+from nnx_codemod.rules.linen_names import MODULE_API
+
+
+def call_layer(
+    m: Machine, layer: Layer, method: str, arguments: Arguments, node: ast.Call, *, is_direct: bool
+) -> Value:
+    site = layer.site
+    m.effects += 1
+    if m.in_setup:
+        m.refuse("unusual-code", "it calls a layer in `setup`", node)
+    if method == "apply" and is_direct and site.rule and not layer.path:
+        return _with_other_weights(m, layer, arguments, node)
+    if method in MODULE_API:
+        m.refuse("module-api", f"it calls `{method}` on a child", node)
+    if layer.path or (site.summary and method not in site.summary.methods):
+        m.escape(Seq(tuple(arguments.values)))
+        return Opaque()
+    is_edited = is_direct and m.file.parent(node) is not None
+    use = Use(m.entry, method, m.path.guards, m.levels, m.frame, node if is_edited else None, arguments)
+    use.in_reach = in_reach(m, site.fields)
+    _build_here(m, site)
+    site.uses.append(use)
+    arguments = probes.measured_arguments(m, arguments)
+    if site.lifts:
+        result = lifts.call_lifted(m, site, use, arguments, lambda inner: _call(m, site, use, inner, node))
+    else:
+        result = _call(m, site, use, arguments, node)
+    use.sizes = {name: given_facts(m.path.facts, size) for name, size in use.sizes.items()}
+    current = {level.loop.final for level in m.levels if level.loop}
+    if any(level.loop and level.loop.final not in current for level in site.levels):
+        return map_sizes(
+            result, lambda size: hoisted(m, size, m.home)
+        )  # some item of a list, not this iteration's
+    return result
+
+
+def _build_here(m: Machine, site: Site) -> None:
+    """In `Dense(a)(Dense(b)(x))` the outer layer is made first, but `__init__` reads better in the order of use."""
+    if (
+        not site.uses
+        and not site.in_setup
+        and not site.twin
+        and site.step.block is m.block
+        and site.holder is None
+    ):
+        m.block.steps.remove(site.step)
+        m.block.add(site.step)
+
+
+def _call(m: Machine, site: Site, use: Use, arguments: Arguments, node: ast.Call) -> Value:
+    if site.summary:
+        return children.call_child(m, site, site.summary, use, arguments, node)
+    if site.rule and site.rule.linen == "Sequential":
+        return _sequential(m, site, arguments, node)
+    if site.rule and use.method in site.rule.methods and not site.arguments.is_open:
+        return _call_flax_layer(m, site, site.rule, use, arguments, node)
+    if site.rule:
+        site.wrap("layer-option", f"its method `{use.method}` is called")
+    m.escape(Seq((*arguments.values, *site.arguments.values)))
+    if site.is_uncertain and not site.arguments.values and len(arguments.values) == 1:
+        return children.result_of_factory(m, site, arguments.values[0])
+    return Opaque()
+
+
+def _call_flax_layer(
+    m: Machine, site: Site, rule: LayerRule, use: Use, arguments: Arguments, node: ast.Call
+) -> Value:
+    inputs = {name: given.value for name, given in arguments.bound(rule.inputs).items()}
+    inputs = dict(sorted(inputs.items(), key=lambda pair: pair[0] != rule.inputs[0]))
+    if rule.linen == "Embed" and use.method == "__call__":
+        m.found.integral.update(value for value in inputs.values() if isinstance(value, Input))
+    layer_call = LayerCall(
+        m.geometry,
+        site.values,
+        inputs,
+        use.method,
+        lambda function, values, **keywords: m.apply(function, Arguments.of(values, **keywords), node),
+        lambda value: names.may_be_none(m, value),
+        lambda value: names.is_number(m, value),
+    )
+    if any(field not in site.fields for field in rule.required):
+        m.refuse("unusual-code", f"`{rule.linen}` is not given `{rule.required[0]}`", site.node)
+    try:
+        if arguments.starred or (arguments.double_starred and not rule.is_plain):
+            raise NoTwin("it is called with `*args` or `**kwargs`")
+        use.sizes = rule.sizes(layer_call)
+    except NoTwin as why:
+        site.wrap("layer-option", str(why))
+    return rule.output(layer_call)
+
+
+def _sequential(m: Machine, site: Site, arguments: Arguments, node: ast.Call) -> Value:
+    if arguments.keywords or arguments.is_open:
+        m.refuse(
+            "sequential-keywords",
+            "`nn.Sequential` is called with keywords, which NNX passes on differently",
+            node,
+        )
+    name = f"<flow {len(site.uses)} {id(site)}>"
+    values = arguments.values
+    m.locals[name] = values[0] if len(values) == 1 else Seq(tuple(values))
+
+    def step(function: Value) -> None:
+        value = m.locals[name]
+        if isinstance(value, Seq) and value.kind == "tuple":
+            inputs = Arguments.of(value.items) if value.is_fixed else Arguments(starred=(Argument(value),))
+        else:
+            inputs = (
+                Arguments(double_starred=(Argument(value),))
+                if isinstance(value, Map)
+                else Arguments.of([value])
+            )
+        given = site.fields["layers"]
+        m.locals[name] = m.apply(
+            function, inputs, ast.copy_location(ast.Call(given.node or node.func, [], []), node)
+        )
+
+    loops.iterate(m, node, None, site.fields["layers"].value, step, Changes({name}, set(), set()))
+    return m.locals.pop(name)
+
+
+def _with_other_weights(m: Machine, layer: Layer, arguments: Arguments, node: ast.Call) -> Value:
+    """`layer.apply({"params": {"kernel": w}}, x)`, as used to tie weights."""
+    site, variables = layer.site, node.args[0] if node.args else None
+    inner = variables.values[0] if isinstance(variables, ast.Dict) and len(variables.keys) == 1 else None
+    assert site.rule is not None and isinstance(node.func, ast.Attribute)
+    if (
+        not isinstance(variables, ast.Dict)
+        or not isinstance(inner, ast.Dict)
+        or node.keywords
+        or not site.rule.weights
+    ):
+        m.refuse("module-api", "it calls `apply` on a child with variables that are not written out", node)
+    keys = [getattr(key, "value", None) for key in inner.keys]
+    if (
+        getattr(variables.keys[0], "value", None) != "params"
+        or not set(keys) <= set(site.rule.weights)
+        or site.rule.has_state
+    ):
+        m.refuse("module-api", "it calls `apply` on a child with more than its parameters", node)
+    site.real.must_be_native = ("it is applied with other weights", node)
+    owner, pieces = Source(node.func.value), []
+    for key_node, key, value in zip(inner.keys, keys, inner.values):
+        pieces.append(
+            text(Source(key_node or value), ": ", call(text(owner, f".{key}.replace"), Source(value)))
+        )
+    graph = call(Library("flax.nnx.graphdef"), owner)
+    merged = call(Library("flax.nnx.merge"), graph, text("{", Op("arguments", tuple(pieces)), "}"))
+    m.rewrite(node, call(merged, *map(Source, node.args[1:])))
+    return call_layer(m, layer, "__call__", Arguments(arguments.positional[1:]), node, is_direct=False)

@@ -1,0 +1,510 @@
+"""Loops and comprehensions.
+
+A loop over configuration is repeated in `__init__`. A loop over layers that another loop built is fused with that one,
+so that each layer is built knowing the size that the previous one gives.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import replace
+
+from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.interpreter import module_api, sequences
+from nnx_codemod.analysis.interpreter.assignment import assign, change_list, mutate, stored_code
+from nnx_codemod.analysis.interpreter.branches import branch, narrowed
+from nnx_codemod.analysis.interpreter.carries import Carries, Changes, changes_in
+from nnx_codemod.analysis.interpreter.quoting import quoted_code, spliced, variable_name
+from nnx_codemod.analysis.interpreter.state import RESULT, Home, Machine
+from nnx_codemod.analysis.program import Guard, Line, Loop
+from nnx_codemod.analysis.site import Level
+from nnx_codemod.analysis.symbols import (
+    FALSE,
+    Const,
+    Input,
+    Op,
+    Span,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    call,
+    constant,
+    expanded,
+    is_call_time,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Array,
+    Choice,
+    Each,
+    Iteration,
+    Layer,
+    Map,
+    Opaque,
+    Rest,
+    Seq,
+    as_sequence,
+    as_size,
+    code_of,
+    holds,
+    with_code,
+)
+from nnx_codemod.project.index import Definition, External
+
+Body = Callable[[Value], None]
+
+
+def assigned_names(node: ast.AST) -> set[str]:
+    changes = changes_in([node])
+    return (changes.assigned | changes.grown) - {""}
+
+
+def may_build(m: Machine, node: ast.AST) -> bool:
+    """Whether this code may make or call a layer, as far as its syntax shows."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Call) and not isinstance(
+            m.index.resolve(part.func, m.file), External | Definition
+        ):
+            owner = part.func.value if isinstance(part.func, ast.Attribute) else None
+            if (
+                owner is None
+                or variable_name(owner) == "self"
+                or holds(m.lookup(variable_name(owner) or "") or FALSE, Layer)
+            ):
+                return True
+        if isinstance(part, ast.Name | ast.Attribute) and holds(
+            m.lookup(variable_name(part) or "") or FALSE, Layer, Array
+        ):
+            return True
+    return m.flows.builds_layers(node, m.file)
+
+
+def run_verbatim(m: Machine, node: ast.stmt) -> bool:
+    """Copy a compound statement of plain Python into `__init__` as it is."""
+    if any(isinstance(part, ast.Return) for part in ast.walk(node)):
+        return False
+    variables = {name: Var(name) for name in sorted(assigned_names(node))}
+    code = quoted_code(m, node, variables)
+    if code is None:
+        return False
+    old = {name: code_of(held) for name in variables if (held := m.lookup(name)) is not None}
+    updates = tuple((variables[name], held) for name, held in old.items() if held is not None)
+    new = tuple(var for name, var in variables.items() if name not in old)
+    m.emit(Line(code, new, updates, is_verbatim=True, keep=m.frame.keeps, origin=m.origin))
+    for name, var in variables.items():
+        (m.attributes if name.startswith("self.") else m.locals)[name] = var
+    m.effects += any(name.startswith("self.") for name in variables)
+    return True
+
+
+def for_statement(m: Machine, node: ast.For) -> None:
+    if _has_early_end(node) and not may_build(m, node) and run_verbatim(m, node):
+        return
+
+    def body(item: Value) -> None:
+        if item is not _BOUND:
+            assign(m, node.target, item)
+        m.execute(node.body)
+
+    iterate(m, node, node.target, _iterable(m, node.iter), body, changes_in([*node.body]))
+    m.execute(node.orelse)
+
+
+def _iterable(m: Machine, node: ast.expr) -> Value:
+    value = m.evaluate(node)
+    if isinstance(value, Map | Seq) and value.kind == "dict" and holds(value, Layer):
+        module_api.keep_order(m, node, node, "keys")
+    return value
+
+
+def while_statement(m: Machine, node: ast.While) -> None:
+    if not may_build(m, node) and run_verbatim(m, node):
+        return
+
+    def body(item: Value) -> None:
+        m.evaluate(node.test)
+        m.execute(node.body)
+
+    _new_loop(m, node, Loop(Unknown()), lambda loop: body(Opaque()), changes_in([*node.body]), is_exact=False)
+
+
+def comprehension(m: Machine, node: ast.ListComp | ast.GeneratorExp | ast.DictComp) -> Value:
+    if not may_build(m, node) and (code := quoted_code(m, node)):
+        return code
+    name, is_dict = f"<items {node.lineno}:{node.col_offset}>", isinstance(node, ast.DictComp)
+    hidden = {
+        t.id: m.locals.get(t.id)
+        for g in node.generators
+        for t in ast.walk(g.target)
+        if isinstance(t, ast.Name)
+    }
+    targets = m.statement.targets if isinstance(m.statement, ast.Assign) and m.statement.value is node else []
+    label = (variable_name(targets[0]) or "items").removeprefix("self.") if targets else "items"
+    start = m.define(label, text("{}") if is_dict else Op("list", ()), generated=True)
+    start.definition = None
+    m.locals[name] = Seq((), "dict" if is_dict else "list", code=start)
+    reference = ast.Name(name, ast.Load())
+    keeps, m.frame.keeps = m.frame.keeps, False
+
+    def add() -> None:
+        key = m.evaluate(node.key) if isinstance(node, ast.DictComp) else None
+        value = m.evaluate(node.value if isinstance(node, ast.DictComp) else node.elt)
+        old, code = m.locals[name], stored_code(value) or Unknown()
+        assert isinstance(old, Seq)
+        adder = ast.Call(ast.Attribute(ast.Name("items", ast.Load()), "append", ast.Load()), [], [])
+        suffix = text("[", code_of(key) or Unknown(), "] = ", code) if key else text(".append(", code, ")")
+        mutate(m, reference, old, change_list(m, adder, old, "append", [value])[0], suffix)
+
+    def generate(generators: list[ast.comprehension], tests: list[ast.expr]) -> None:
+        if tests:
+            branch(m, m.test(tests[0]), lambda: generate(generators, tests[1:]), lambda: None)
+        elif generators:
+            first = generators[0]
+
+            def body(item: Value) -> None:
+                if item is not _BOUND:
+                    assign(m, first.target, item)
+                generate(generators[1:], first.ifs)
+
+            iterate(m, first, first.target, _iterable(m, first.iter), body, Changes(set(), {name}, set()))
+        else:
+            add()
+
+    generate(node.generators, [])
+    m.frame.keeps = keeps
+    for variable, held in hidden.items():
+        m.locals.pop(variable, None)
+        m.locals.update({variable: held} if held else {})
+    result = m.locals.pop(name)
+    return result if m.in_setup or not holds(result, Array, Opaque) else with_code(result, None)
+
+
+#: Passed to a body whose loop has already given the targets their values.
+_BOUND = Opaque()
+
+
+def iterate(
+    m: Machine, node: ast.AST, target: ast.expr | None, value: Value, body: Body, changes: Changes
+) -> None:
+    value = as_sequence(narrowed(m, value))
+    if isinstance(value, Choice) and holds(value, Layer):
+        arms = [
+            lambda arm=arm: iterate(m, node, target, arm, body, changes)
+            for arm in (value.then, value.otherwise)
+        ]
+        branch(m, value.test, *arms)
+        return
+    if (
+        isinstance(value, Map)
+        and value.kind == "dict"
+        and not value.is_open
+        and holds(value, Layer, Array, Input)
+    ):
+        value = Seq(tuple(Const(key) for key, _ in value.entries))
+        _unroll(m, node, value, body)
+        return
+    sources = _sources(value)
+    code = code_of(value)
+    is_plain = code is not None and not holds(value, Layer, Array)
+    if not m.in_setup and (built := _loop_to_fuse(m, node, target, value, sources)):
+        _fuse(m, node, built, lambda: body(_element(m, value, built.index, built)), changes)
+    elif code is not None and target is not None and (is_plain or (m.in_setup and not holds(value, Layer))):
+        _repeat(m, node, target, value, code, body, changes)
+    elif any(
+        isinstance(s, Seq) and s.is_fixed and not (s.code and not holds(s, Layer, Array)) for s in sources
+    ):
+        _unroll(m, node, value, body)
+    elif lists := [s for s in sources if isinstance(s, Seq) and s.kind != "dict" and holds(s, Layer)]:
+        if m.in_setup:
+            m.refuse(
+                "unusual-code", "`setup` loops over layers that it has built", getattr(node, "iter", node)
+            )
+        _walk_segments(m, node, value, lists[0], body, changes)
+    else:
+        _count_off(m, node, value, sources, body, changes)
+
+
+def _sources(value: Value) -> list[Value]:
+    if isinstance(value, Iteration) and value.kind != "range":
+        return [source for part in value.sources for source in _sources(as_sequence(part))]
+    return [value]
+
+
+def _count(m: Machine, value: Value) -> Sym | None:
+    if isinstance(value, Iteration):
+        if value.kind == "range":
+            return (
+                as_size(value.sources[0])
+                if len(value.sources) == 1
+                else code_of(value) and Op("len", (as_size(value),))
+            )
+        counts = [_count(m, source) for source in value.sources[: 1 if value.kind == "enumerate" else None]]
+        return (
+            counts[0]
+            if len(set(counts)) == 1
+            else code_of(value) and Op("len", (call("list", as_size(value)),))
+        )
+    return as_size(sequences.length(m, value))
+
+
+def _element(m: Machine, value: Value, index: Sym, loop: Loop | None) -> Value:
+    value = as_sequence(value)
+    if isinstance(value, Iteration):
+        if value.kind == "zip":
+            return Seq(tuple(_element(m, source, index, loop) for source in value.sources))
+        if value.kind == "enumerate":
+            number = arithmetic.add(index, as_size(value.sources[1])) if len(value.sources) > 1 else index
+            return Seq((number, _element(m, value.sources[0], index, loop)))
+        return index if len(value.sources) == 1 else Op("[]", (as_size(value), index))
+    if value is _BOUND or (isinstance(value, Seq) and value.kind == "dict"):
+        return Opaque()
+    code = code_of(value)
+    if (
+        loop
+        and code is not None
+        and expanded(code) == expanded(loop.iterable)
+        and isinstance(loop.target, Var)
+    ):
+        return loop.target
+    found = sequences.subscripted(m, value, index)
+    if isinstance(found, Opaque) and code is not None and not holds(value, Layer, Array):
+        return Op(
+            "[]", (code if isinstance(value, Seq) or _is_indexable(code) else call("list", code), index)
+        )
+    return found
+
+
+def _is_indexable(code: Sym) -> bool:
+    """Whether it is certainly not an iterator or a dict's view."""
+    return not any(isinstance(piece, str) and "(" in piece for piece in getattr(expanded(code), "pieces", ()))
+
+
+def _loop_to_fuse(
+    m: Machine, node: ast.AST, target: ast.expr | None, value: Value, sources: list[Value]
+) -> Loop | None:
+    """The loop that built the layers that this one takes in turn."""
+    lists = [source for source in sources if holds(source, Layer) and getattr(source, "kind", "") != "dict"]
+    if lists and not all(sequences.only_loop(source) for source in lists):
+        return None
+    counter = (
+        target.elts[0]
+        if isinstance(target, ast.Tuple) and getattr(value, "kind", "") == "enumerate"
+        else target
+    )
+    indexed = [
+        held
+        for part in ast.walk(m.file.parent(node) or node if isinstance(node, ast.comprehension) else node)
+        if isinstance(part, ast.Subscript)
+        and counter
+        and variable_name(part.slice) == (variable_name(counter) or 0)
+        if (held := m.lookup(variable_name(part.value) or "")) and holds(held := narrowed(m, held), Layer)
+    ]
+    count = _count(m, lists[0] if lists else value)
+    current = {level.loop.final for level in m.levels if level.loop}
+    loops: list[Loop] = []
+    for source in [*lists, *indexed]:
+        if (found := sequences.only_loop(source)) and found[0] not in (*loops, *current):
+            loop = found[0]
+            is_as_long = count is not None and loop.count is not None and arithmetic.same(count, loop.count)
+            is_in_reach = all(outer.final in current for outer in m.homes[loop.index].loops[:-1])
+            if is_in_reach and (is_as_long or (lists and source is lists[0])):
+                loops.append(loop)
+    for other in loops[1:]:
+        _merge(m, loops[0], other)
+    return loops[0] if loops else None
+
+
+def _merge(m: Machine, loop: Loop, other: Loop) -> None:
+    """Make one loop of two that run equally often."""
+    if other.block is not loop.block or other.block is None or other.target is None:
+        return
+    if len(other.targets) == len(loop.targets) and expanded(other.iterable) == expanded(loop.iterable):
+        for var, twin in zip(other.targets, loop.targets):
+            var.alias = twin
+    elif other.targets != (other.index,):
+        item = Op(
+            "[]",
+            (other.iterable if _is_indexable(other.iterable) else call("list", other.iterable), loop.index),
+        )
+        loop.body.add(
+            Line(text(other.target, " = ", item), tuple(v for v in other.targets if v is not other.index))
+        )
+    other.index.alias = other.index.alias or loop.index
+    other.block.steps.remove(other)
+    for block, home in ((other.body, loop.body), (other.carries, loop.carries)):
+        for step in block.steps:
+            home.add(step)
+    other.merged_into = loop
+
+
+def _run(m: Machine, level: Level, body: Callable[[], None], changes: Changes, *, is_exact: bool) -> None:
+    assert level.loop is not None
+    made = len(m.found.sites)
+    is_exact = is_exact and not _has_early_end(level.node)
+    carries = Carries(m, level.loop, changes, is_exact=is_exact)
+    guards, facts, result = m.path.guards, dict(m.path.facts), m.locals.pop(RESULT, None)
+    m.levels += (level,)
+    if not is_exact:
+        m.path.guards += (Guard(Unknown(), False),)
+    with m.inside(level.loop.body):
+        body()
+    m.levels = m.levels[:-1]
+    if m.locals.pop(RESULT, None) is not None:  # returned from inside the loop
+        m.frame.returned_in_loop = True
+    m.path = replace(m.path, guards=guards, facts=facts, exited=FALSE, exit="")
+    carries.finish()
+    m.locals.update({RESULT: result} if result else {})
+    if not is_exact and any(not site.twin for site in m.found.sites[made:]):
+        m.refuse(
+            "call-time-loop",
+            "it builds layers in a loop whose length is only known during a call",
+            getattr(level.node, "iter", level.node),
+        )
+
+
+def _has_early_end(node: ast.AST) -> bool:
+    pending = list(node.body) if isinstance(node, ast.For | ast.While) else []
+    for part in pending:
+        if isinstance(part, ast.Break | ast.Return):
+            return True
+        if isinstance(part, ast.For | ast.While):
+            pending += [inner for inner in ast.walk(part) if isinstance(inner, ast.Return)]
+        elif isinstance(part, ast.stmt | ast.ExceptHandler | ast.match_case) and not isinstance(
+            part, ast.FunctionDef
+        ):
+            pending += ast.iter_child_nodes(part)  # type: ignore[arg-type]
+    return False
+
+
+def _new_loop(
+    m: Machine,
+    node: ast.AST,
+    loop: Loop,
+    body: Callable[[Loop], None],
+    changes: Changes,
+    *,
+    is_exact: bool = True,
+) -> None:
+    loop.is_comprehension = isinstance(node, ast.comprehension)
+    loop.origin = None if loop.is_comprehension else m.origin
+    m.emit(loop)
+    m.homes.update(dict.fromkeys(loop.writes, Home(m.home.tests, (*m.home.loops, loop))))
+    level = Level(loop, loop.index, node, m.frame, len(m.path.guards))
+    _run(m, level, lambda: body(loop), changes, is_exact=is_exact)
+
+
+def _repeat(
+    m: Machine, node: ast.AST, target: ast.expr, value: Value, code: Sym, body: Body, changes: Changes
+) -> None:
+    names = [part for part in ast.walk(target) if isinstance(part, ast.Name)]
+    variables = {part: Var(part.id) for part in names}
+    written = variables.get(target) if isinstance(target, ast.Name) else None
+    pattern = spliced(m.file, target, variables.items())
+    is_bare = isinstance(target, ast.Tuple) and m.file.source(target)[0] != "("
+    loop = Loop(
+        code, written or (text(*pattern.pieces[1:-1]) if is_bare else pattern), tuple(variables.values())
+    )
+    loop.count = _count(m, value)
+    if isinstance(value, Iteration) and len(value.sources) == 1:
+        counter = (
+            target if value.kind == "range" else target.elts[0] if isinstance(target, ast.Tuple) else None
+        )
+        if value.kind != "zip" and isinstance(counter, ast.Name):
+            loop.index = variables[counter]
+
+    def run(loop: Loop) -> None:
+        m.locals.update({var.name: var for var in variables.values()})
+        body(_BOUND)
+
+    _new_loop(m, node, loop, run, replace(changes, assigned=changes.assigned | {part.id for part in names}))
+
+
+def _count_off(
+    m: Machine, node: ast.AST, value: Value, sources: list[Value], body: Body, changes: Changes
+) -> None:
+    """A loop over call-time values, which `__init__` can follow only by number."""
+    counts = [count for source in sources if (count := _count(m, source)) and not is_call_time(count)]
+    counts.sort(
+        key=lambda count: any(
+            isinstance(source, Input) and count == sequences.length(m, source) for source in sources
+        )
+    )
+    loop = Loop(call("range", counts[0]) if counts else Unknown(), count=counts[0] if counts else None)
+    loop.target, loop.targets = loop.index, (loop.index,)
+    _new_loop(
+        m, node, loop, lambda loop: body(_element(m, value, loop.index, loop)), changes, is_exact=bool(counts)
+    )
+
+
+def _fuse(
+    m: Machine, node: ast.AST, loop: Loop, body: Callable[[], None], changes: Changes, regular: bool = True
+) -> None:
+    keeps, m.frame.keeps = m.frame.keeps, False
+    _run(m, Level(loop, loop.index, node, m.frame, len(m.path.guards), regular), body, changes, is_exact=True)
+    m.frame.keeps = keeps
+
+
+def _unroll(m: Machine, node: ast.AST, value: Value, body: Body) -> None:
+    counts = [len(source.items) for source in _sources(value) if isinstance(source, Seq) and source.is_fixed]
+    for position in range(min(counts)):
+        _once(m, node, Const(position), lambda i=position: body(_element(m, value, Const(i), None)))  # type: ignore[misc]
+
+
+def _once(m: Machine, node: ast.AST, index: Sym, body: Callable[[], None]) -> None:
+    made = len(m.found.sites)
+    m.levels += (Level(None, index, node, m.frame, len(m.path.guards), constant(index) is not None),)
+    if m.path.exited == FALSE:
+        body()
+    m.levels = m.levels[:-1]
+    if _has_early_end(node):
+        m.frame.returned_in_loop |= m.locals.pop(RESULT, None) is not None
+        m.locals.update(dict.fromkeys(assigned_names(node) & set(m.locals), Opaque()))
+        if len(m.found.sites) > made:
+            m.refuse("call-time-loop", "it builds layers in a loop that may end early", node)
+    m.path.exited, m.path.exit = FALSE, ""
+
+
+def _walk_segments(
+    m: Machine, node: ast.AST, value: Value, layers: Seq, body: Body, changes: Changes
+) -> None:
+    """A list of layers that was put together from single ones, loops and branches."""
+
+    def with_item(part: Value, item: Value) -> Value:
+        if part is layers:
+            return item
+        if isinstance(part, Iteration) and part.kind != "range":
+            items = [
+                with_item(source, item) for source in part.sources[: 1 if part.kind == "enumerate" else None]
+            ]
+            return Seq((Unknown(), *items) if part.kind == "enumerate" else tuple(items))
+        m.escape(part)
+        return Opaque()
+
+    def visit(items: tuple[Value, ...]) -> None:
+        position = 0
+        while position < len(items):
+            first = items[position]
+            loop = first.loop.final if isinstance(first, Each) and first.loop else None
+            run = [first]
+            while loop and position + len(run) < len(items) and _made_by(items[position + len(run)], loop):
+                run.append(items[position + len(run)])
+            position += len(run)
+            if loop:
+                once = tuple(replace(each, loop=None) for each in run if isinstance(each, Each))
+                _fuse(m, node, loop, lambda once=once: visit(once), changes, regular=False)  # type: ignore[misc]
+            elif isinstance(first, Each) and isinstance(first.guard, Unknown):
+                _new_loop(m, node, Loop(Unknown()), lambda _, e=first: visit((e.item,)), changes, is_exact=False)  # type: ignore[misc]
+            elif isinstance(first, Each):
+                branch(m, first.guard or Const(True), lambda each=first: visit((each.item,)), lambda: None)  # type: ignore[misc]
+            elif isinstance(first, Rest | Span):
+                _new_loop(m, node, Loop(Unknown()), lambda _: visit((Opaque(),)), changes, is_exact=False)
+            else:
+                _once(m, node, Unknown(), lambda item=first: body(with_item(value, item)))  # type: ignore[misc]
+
+    visit(layers.items)
+
+
+def _made_by(item: Value, loop: Loop) -> bool:
+    return isinstance(item, Each) and item.loop is not None and item.loop.final is loop

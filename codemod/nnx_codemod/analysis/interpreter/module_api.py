@@ -1,0 +1,463 @@
+"""What `linen.Module` offers its methods: parameters, variables, keys and flags."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import replace
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.geometry import unknown_shape
+from nnx_codemod.analysis.interpreter import construction
+from nnx_codemod.analysis.interpreter.quoting import argument, variable_name
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.site import Member, Site, Source
+from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    RNGS,
+    Const,
+    Field,
+    Input,
+    Library,
+    Op,
+    Sym,
+    Unknown,
+    Value,
+    call,
+    constant,
+    expanded,
+    is_call_time,
+    rewrite,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Function,
+    Layer,
+    Opaque,
+    Self,
+    Seq,
+    Variable,
+    Weight,
+    as_sequence,
+    as_size,
+    code_of,
+    holds,
+    options,
+)
+from nnx_codemod.rules.linen_names import MODULE_API
+
+#: Stands for one level of indentation in an edit of several lines.
+INDENT = "\x01"
+_STREAM_METHODS = frozenset(
+    "normal uniform bits choice fork split items bernoulli gumbel beta gamma t".split()
+)
+
+
+def uses_scope(node: ast.AST) -> bool:
+    return any(
+        isinstance(part, ast.Attribute) and part.attr in MODULE_API and variable_name(part)
+        for part in ast.walk(node)
+    )
+
+
+def needs_module(
+    m: Machine, node: ast.AST, owner: ModuleClass, seen: frozenset[ast.AST] = frozenset()
+) -> bool:
+    """Whether a method may build layers, use Linen's scope or set attributes, so that it is not plain Python."""
+    if uses_scope(node) or m.flows.builds_layers(node, owner.file):
+        return True
+    for part in ast.walk(node):
+        if isinstance(part, ast.Attribute) and variable_name(part):
+            found = m.cls.method(part.attr)
+            if isinstance(part.ctx, ast.Store):
+                return True
+            if (
+                found
+                and found[0] not in seen
+                and needs_module(m, found[0], found[1], seen | {node, found[0]})
+            ):
+                return True
+    return False
+
+
+def special_call(m: Machine, node: ast.Call) -> Value | None:
+    """Calls that are recognised by their form."""
+    function = node.func
+    if isinstance(function, ast.Name) and function.id == "super" and m.frame.owner:
+        return Self(m.frame.owner)
+    name = (
+        (variable_name(function) or "").removeprefix("self.") if isinstance(function, ast.Attribute) else ""
+    )
+    if name in _HANDLERS and m.cls.framework == "linen" and isinstance(m.lookup("self"), Self):
+        if any(isinstance(arg, ast.Starred) for arg in node.args) or any(not k.arg for k in node.keywords):
+            m.refuse("module-api", f"`self.{name}` is given `*args` or `**kwargs`", node)
+        positional = tuple(argument(m, arg, m.evaluate(arg)) for arg in node.args)
+        keywords = {k.arg: argument(m, k.value, m.evaluate(k.value)) for k in node.keywords if k.arg}
+        m.effects += 1
+        return _HANDLERS[name](m, Arguments(positional, keywords), node)
+    external = m.index.external_name(function, m.file)
+    if external == "flax.linen.share_scope":
+        return _share_scope(m, node)
+    if external == "flax.linen.partitioning.param_with_axes":
+        return _param_with_axes(m, node)
+    if (
+        external in ("getattr", "setattr", "object.__setattr__")
+        and node.args
+        and variable_name(node.args[0]) == "self"
+    ):
+        return _reflection(m, node, external)
+    return None
+
+
+def _reflection(m: Machine, node: ast.Call, function: str) -> Value:
+    name = node.args[1].value if len(node.args) > 1 and isinstance(node.args[1], ast.Constant) else None
+    if not isinstance(name, str) or (function == "getattr" and f"self.{name}" in m.attributes):
+        m.refuse("reflection", f"it uses `{function}` on itself with a computed name, or for a layer", node)
+    attribute = ast.copy_location(ast.Attribute(node.args[0], name, ast.Load()), node)
+    if function != "getattr":
+        m.execute([ast.copy_location(ast.Assign([attribute], node.args[2]), node)])
+        return NONE
+    if name in MODULE_API or name in ("train", "eval"):
+        m.refuse("reflection", f"it looks up `{name}` on itself", node)
+    return Field(name) if name in m.cls.fields else Opaque()
+
+
+def _string(m: Machine, given: Argument | None, what: str, node: ast.Call) -> str:
+    known = constant(given.value) if given else None
+    if known is None or not isinstance(known.value, str):
+        m.refuse("module-api", f"the {what} is not a constant", node)
+    return known.value
+
+
+def _initial_value(
+    m: Machine, init: Argument, rest: Arguments, node: ast.Call, key: Sym | None
+) -> tuple[Sym | None, Value]:
+    """The code that makes a parameter's or variable's first value, and what is known of that value."""
+    if rest.positional and isinstance(shape := rest.positional[0].value, Seq) and holds(shape, Input, Sym):
+        sizes = Seq(
+            tuple(as_size(item) if isinstance(item, Input) else item for item in shape.items),
+            shape.kind,
+            code=shape.code,
+        )
+        construction.note_size_inputs(m, sizes.items)
+        rest = replace(rest, positional=(replace(rest.positional[0], value=sizes), *rest.positional[1:]))
+    given = Arguments((Argument(key),)).followed_by(rest) if key else rest
+    function = code_of(init.value)
+    code = function and construction.written_call(function, given)
+    if code is not None:  # another parameter's value is available here, as it was to Linen's `init`
+        code = rewrite(code, _as_value)
+    first = rest.bound(["shape"]).get("shape")
+    if key is not None and not isinstance(init.value, Function):
+        shape = m.geometry.sizes(first.value) if first else unknown_shape()
+        return code, Array(shape)
+    content = m.apply(init.value, given, node)
+    if (
+        not isinstance(content, Array)
+        and first
+        and isinstance(as_sequence(first.value), Seq)
+        and key is not None
+    ):
+        content = Array(m.geometry.sizes(first.value))
+    return code, Array(content.shape) if isinstance(content, Array) else content
+
+
+def _as_value(part: Sym) -> Sym | None:
+    return text(part.args[0], "[...]") if isinstance(part, Op) and part.name == "weight" else None
+
+
+def _declare(m: Machine, kind: str, name: Argument, node: ast.Call) -> Site | None:
+    if not (m.in_setup or m.frame.compact):
+        return None  # a helper that only a subclass's compact method calls
+    if (code := code_of(name.value)) is None or is_call_time(code):
+        m.refuse("call-time-name", f"a {kind}'s name depends on the call", node)
+    site = construction.new_site(m, kind, node)
+    site.name = name
+    return site
+
+
+def _param(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    given = arguments.bound(("name", "init_fn"))
+    rest = Arguments(
+        arguments.positional[2:],
+        {k: a for k, a in arguments.keywords.items() if k not in ("name", "init_fn")},
+    )
+    if "unbox" in rest.keywords or "init_fn" not in given:
+        m.refuse("module-api", "it reads a parameter's box", node)
+    code, content = _initial_value(m, given["init_fn"], rest, node, KEY)
+    site = _declare(m, "param", given["name"], node)
+    if site is None:
+        return Opaque()
+    if code is None:
+        m.refuse("data-dependent-init", "a parameter's initial value or shape depends on the data", node)
+    site.initial, site.arguments = code, Arguments((given["init_fn"],)).followed_by(rest)
+    if holds(content, Seq) or getattr(content, "entries", None):
+        m.refuse("module-api", "a parameter is a tuple or dict of arrays", node)
+    return Weight(
+        content.shape if isinstance(content, Array) else unknown_shape(), site, code=Op("weight", (site.ref,))
+    )
+
+
+KEY = text("rngs.params()")
+
+
+def _param_with_axes(m: Machine, node: ast.Call) -> Value:
+    keywords = {k.arg: m.evaluate(k.value) for k in node.keywords}
+    axes, values = keywords.pop("axes", NONE), [m.evaluate(arg) for arg in node.args]
+    if "module" in keywords or None in keywords or len(values) < 2 or not m.frame.is_editable:
+        m.refuse("module-api", "`param_with_axes` is used for another module, or outside a class", node)
+    function, names = code_of(values[1]), code_of(axes)
+    if function and names and names != NONE:
+        extra = {"eager_sharding": Const(False), "linen_meta_type": Const("axes")}
+        values[1] = call(Library("flax.nnx.with_partitioning"), function, names, **extra)
+    m.effects += 1
+    return _param(m, Arguments.of(values, **{key: value for key, value in keywords.items() if key}), node)
+
+
+def _variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    given = arguments.bound(("col", "name", "init_fn"))
+    collection = _string(m, given.get("col"), "variable's collection", node)
+    keywords = {key: a for key, a in arguments.keywords.items() if key not in ("col", "name", "init_fn")}
+    if "init_fn" not in given or "unbox" in keywords or collection == "params":
+        m.refuse(
+            "module-api", "it uses `self.variable` without an initializer, for a box or for a parameter", node
+        )
+    rest = Arguments(arguments.positional[3:], keywords)
+    code, content = _initial_value(m, given["init_fn"], rest, node, None)
+    site = _declare(m, "variable", given["name"], node)
+    if site is None:
+        return Opaque()
+    site.collection, site.initial = collection, code
+    site.arguments = Arguments((given["init_fn"],)).followed_by(rest)
+    return Variable(site, content if isinstance(content, Array) else Opaque(), code=site.ref)
+
+
+def _reader(variable: Value) -> str:
+    is_array = all(
+        isinstance(getattr(option, "content", None), Array) for option in options(variable) if option != NONE
+    )
+    return "[...]" if is_array else ".get_value()"
+
+
+def variable_attribute(m: Machine, variable: Variable, node: ast.Attribute) -> Value:
+    if node.attr != "value" or m.in_setup:
+        m.refuse("module-api", f"it uses `.{node.attr}` of a variable" + " in `setup`" * m.in_setup, node)
+    m.effects += 1
+    m.rewrite(node, text(Source(node.value), _reader(variable)))
+    return variable.content
+
+
+def variable_write(m: Machine, target: ast.Attribute, variable: Value) -> None:
+    """`set_value` takes any dtype and shape, as Linen's `.value = ` did."""
+    statement = m.statement
+    if (
+        target.attr != "value"
+        or m.in_setup
+        or not isinstance(statement, ast.Assign)
+        or statement.targets != [target]
+    ):
+        m.refuse("module-api", "it writes to a variable in an unusual way", target)
+    m.effects += 1
+    _note_write(m, variable, target)
+    m.rewrite(statement, call(text(Source(target.value), ".set_value"), Source(statement.value)))
+
+
+def variable_update(m: Machine, node: ast.AugAssign, operator: str) -> None:
+    assert isinstance(node.target, ast.Attribute)
+    owner, variable = Source(node.target.value), m.evaluate(node.target.value)
+    m.effects += 1
+    _note_write(m, variable, node)
+    m.rewrite(
+        node,
+        call(text(owner, ".set_value"), Op(operator, (text(owner, _reader(variable)), Source(node.value)))),
+    )
+
+
+def _note_write(m: Machine, variable: Value, node: ast.AST) -> None:
+    if all(guard.staged for guard in m.path.guards):
+        message = "Linen's `init` ran this write once; a model that is built directly starts without it"
+        m.note("write-during-init", message, node)
+
+
+def _state(m: Machine, arguments: Arguments, node: ast.Call) -> Member:
+    given = arguments.bound(("col", "name"))
+    key = (
+        _string(m, given.get("col"), "variable's collection", node),
+        _string(m, given.get("name"), "variable's name", node),
+    )
+    if m.in_setup:
+        m.refuse("module-api", "`setup` inspects variables", node)
+    m.found.members[Member("state", key)] = None
+    return Member("state", key)
+
+
+def _has_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    member = _state(m, arguments, node)
+    m.found.tested_variables.add(member.key)
+    m.rewrite(node, Op("is not", (member, NONE)))
+    return Unknown()
+
+
+def _get_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    if len(arguments.values) > 2:
+        m.refuse("module-api", "`get_variable` is given a default", node)
+    m.rewrite(node, text(_state(m, arguments, node), ".get_value()"))
+    return Opaque()
+
+
+def _put_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    value = arguments.bound(("col", "name", "value"))["value"].node
+    m.rewrite(node, call(text(_state(m, arguments, node), ".set_value"), Source(value or node)))
+    return NONE
+
+
+def variable_read(m: Machine, node: ast.Subscript) -> Value | None:
+    """`self.variables["cache"]["index"]`, or `self.child.variables["params"]["dense"]["kernel"]`."""
+    keys: list[object] = []
+    tree: ast.expr = node
+    while isinstance(tree, ast.Subscript):
+        keys.insert(0, getattr(tree.slice, "value", None) if isinstance(tree.slice, ast.Constant) else None)
+        tree = tree.value
+    if not isinstance(tree, ast.Attribute) or tree.attr != "variables":
+        return None
+    owner = m.evaluate(tree.value)
+    if not isinstance(owner, Self | Layer):
+        return None
+    names = tuple(key for key in keys if isinstance(key, str))
+    m.effects += 1
+    if isinstance(owner, Self) and len(names) == len(keys) == 2 and not m.in_setup:
+        m.found.members[Member("state", names)] = None
+        m.rewrite(node, text(Member("state", names), "[...]"))
+        return Opaque()
+    if isinstance(owner, Self) and names[:1] == ("params",) and len(names) == len(keys) > 2:
+        child = m.attributes.get(f"self.{names[1]}")
+        if isinstance(child, Layer) and child.site.name is None:
+            return _weight_of_child(m, node, child, text(Source(tree.value), f".{names[1]}"), names[2:])
+    if isinstance(owner, Layer) and names[:1] == ("params",) and len(names) == len(keys) > 1:
+        return _weight_of_child(m, node, owner, Source(tree.value), names[1:])
+    m.refuse("module-api", "it reads `variables` other than one array by constant names", node)
+
+
+def _weight_of_child(m: Machine, node: ast.expr, child: Layer, code: Sym, names: tuple[str, ...]) -> Value:
+    site = child.site
+    holder: Summary | tuple[str, ...] | None = site.rule.weights if site.rule else site.summary
+    for name in child.path:
+        holder = holder.children.get(name) if isinstance(holder, Summary) else None
+    path = []
+    for name in names[:-1]:
+        path.append(holder.attributes.get(name, "") if isinstance(holder, Summary) else "")
+        holder = holder.children.get(path[-1]) if isinstance(holder, Summary) else None
+    last = holder.attributes.get(names[-1]) if isinstance(holder, Summary) else names[-1]
+    if (
+        m.in_setup
+        or holder is None
+        or last not in (holder.weights if isinstance(holder, Summary) else holder)
+    ):
+        m.refuse("module-api", "it reads a child's variables at a path that cannot be followed", node)
+    site.real.must_be_native = ("its weights are read", node)
+    m.rewrite(node, text(code, "".join(f".{name}" for name in [*path, last]), "[...]"))
+    return Opaque()
+
+
+def stream(name: str | Sym) -> Sym:
+    """`rngs.name`, where that is not one of the methods of `Rngs`."""
+    if isinstance(name, str) and name.isidentifier() and name not in _STREAM_METHODS:
+        return text(RNGS, f".{name}")
+    return Op("[]", (RNGS, Const(name) if isinstance(name, str) else name))
+
+
+def _make_rng(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    given = arguments.bound(("name",)).get("name") or Argument(Const("params"))
+    code = expanded(given.value) if isinstance(given.value, Sym) else None
+    key = (
+        ("field", code.name)
+        if isinstance(code, Field)
+        else ("name", _string(m, given, "stream's name", node))
+    )
+    if m.in_setup:
+        m.refuse("module-api", "`setup` draws a key, which Linen does anew for every call", node)
+    m.found.members[Member("stream", key)] = None
+    m.rewrite(node, call(Member("stream", key)))
+    return Opaque()
+
+
+def _flag(name: str) -> Callable[[Machine, Arguments, ast.Call], Value]:
+    def handler(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+        subject = [
+            _string(m, given, f"argument of `{name}`", node) for given in arguments.bound(("name",)).values()
+        ]
+        if m.in_setup:
+            m.refuse("module-api", f"`setup` asks `{name}`", node)
+        m.found.members[Member("flag", (name, *subject))] = None
+        m.rewrite(node, Member("flag", (name, *subject)))
+        return Unknown()
+
+    return handler
+
+
+def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    """NNX's `sow` would append for ever outside `nnx.capture`, so it goes under a flag that is off by default."""
+    given = arguments.bound(("col", "name", "value"))
+    collection, statement = _string(m, given.get("col"), "collection of `sow`", node), m.file.parent(node)
+    inner = [part for arg in node.args[1:] for part in ast.walk(arg) if isinstance(part, ast.Call)]
+    has_effects = any(
+        not m.index.external_name(c.func, m.file) and "self" in ast.unparse(c.func) for c in inner
+    )
+    is_alone = (
+        isinstance(statement, ast.Expr)
+        and not m.file.text[m.file.line_starts[node.lineno - 1] : m.file.span(node)[0]].strip()
+    )
+    if not is_alone or has_effects or m.in_setup or not node.args or statement is None:
+        m.refuse("module-api", "`sow` is used for more than recording a value", node)
+    flag = Member("sown", (collection,))
+    m.found.members[flag] = None
+    if collection == "intermediates":
+        m.rewrite(node.args[0], Library("flax.nnx.Intermediate"))
+    m.rewrite(statement, text("if ", flag, f":\n{INDENT}", Source(node)))
+    return NONE
+
+
+def _share_scope(m: Machine, node: ast.Call) -> Value:
+    values, statement = [m.evaluate(arg) for arg in node.args], m.file.parent(node)
+    children = options(values[1]) if len(values) == 2 and isinstance(values[0], Self) else []
+    if (
+        not children
+        or not all(isinstance(child, Layer) for child in children)
+        or not isinstance(statement, ast.Expr)
+    ):
+        m.refuse("module-api", "`share_scope` is used with a module that it did not build", node)
+    for child in children:
+        assert isinstance(child, Layer)
+        child.site.real.shares_scope = True
+    m.found.dropped[statement] = m.file
+    m.effects += 1
+    return NONE
+
+
+def keep_order(m: Machine, container: ast.expr, node: ast.expr, view: str) -> None:
+    """NNX sorts a dict's keys when it passes through a transform, so iterate over a stored tuple of them."""
+    name = variable_name(container) or ""
+    if m.in_setup or not name.startswith("self."):
+        if not m.in_setup and any(held is m.lookup(name) for held in m.attributes.values()):
+            m.refuse("unusual-code", "it iterates over a dict of layers through another name", node)
+        return
+    m.found.ordered_dicts[name] = None
+    keys, item = Member("keys", (name,)), Op("[]", (Source(container), text("key")))
+    element = {"items": text("(key, ", item, ")"), "values": item}.get(view)
+    m.found.members[keys] = None
+    m.rewrite(node, text("[", element, " for key in ", keys, "]") if element else keys)
+
+
+_HANDLERS: dict[str, Callable[[Machine, Arguments, ast.Call], Value]] = {
+    "param": _param,
+    "variable": _variable,
+    "has_variable": _has_variable,
+    "get_variable": _get_variable,
+    "put_variable": _put_variable,
+    "make_rng": _make_rng,
+    "sow": _sow,
+    **{name: _flag(name) for name in ("is_initializing", "has_rng", "is_mutable_collection")},
+}

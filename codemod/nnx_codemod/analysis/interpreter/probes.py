@@ -1,0 +1,300 @@
+"""Asking `eval_shape` where arithmetic cannot say.
+
+When a class needs this, each array variable `x` of the method gets a shadow in `__init__`: a `ShapeDtypeStruct` that
+is taken through the same step. Only the shadows that some size depends on are written out.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import replace
+
+from nnx_codemod.analysis.geometry import rank
+from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
+from nnx_codemod.analysis.interpreter.state import Frame, Machine
+from nnx_codemod.analysis.site import Eager, InputDtype
+from nnx_codemod.analysis.symbols import (
+    FALSE,
+    LOOSE,
+    NONE,
+    TRUE,
+    Axis,
+    Const,
+    Field,
+    Input,
+    Library,
+    Op,
+    Query,
+    Span,
+    Sym,
+    Text,
+    Unknown,
+    Value,
+    call,
+    cond,
+    is_call_time,
+    is_unknown,
+    text,
+    walk,
+)
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Layer,
+    Opaque,
+    Seq,
+    Shape,
+    Weight,
+    as_size,
+    code_of,
+    holds,
+    options,
+)
+from nnx_codemod.rules import arrays
+
+_STRUCT = Library("jax.ShapeDtypeStruct")
+_KEY_WORDS = re.compile(r"(^|_)(rng|key|seed)s?$")
+_EVALUATION_FLAGS = {"train": FALSE, "training": FALSE, "is_training": FALSE, "deterministic": TRUE}
+
+
+class _NotProbeable(Exception):
+    pass
+
+
+def shadow(m: Machine, name: str, value: Value, source: ast.expr | None, position: int | None = None) -> None:
+    if not m.probing or m.in_setup:
+        return
+    code = _struct(m, value, source if position is None else None)
+    if position is not None and source is not None and is_unknown(code):
+        code = Op("[]", (_struct(m, Opaque(), source), Const(position)))
+    m.locals[f"~{name}"] = m.define(name, code)
+    m.locals[f"~{name}"].definition = None  # type: ignore[attr-defined]
+
+
+def shadow_parameters(m: Machine, frame: Frame) -> None:
+    for name, given in frame.arguments.items() if m.probing and not m.in_setup else ():
+        if holds(given.value, Array, Input, Opaque):
+            m.path.variables[frame][f"~{name}"] = _struct(
+                m, given.value, given.node if given.frame is m.frame else None
+            )
+
+
+def as_binary(m: Machine, node: ast.AugAssign, value: Value) -> ast.expr | None:
+    """For `x += y`, whose shape is nearly always that of `x`."""
+    old = m.values.get(node.target)
+    return (
+        node.target
+        if isinstance(old, Array) and isinstance(value, Array) and len(old.shape) == len(value.shape)
+        else None
+    )
+
+
+def measured(m: Machine, value: Value, node: ast.expr | None) -> Value:
+    """`value`, with whatever is unknown of its shape read from a probe."""
+    if (
+        not m.probing
+        or m.in_setup
+        or node is None
+        or not isinstance(value, Array | Opaque)
+        or isinstance(value, Weight)
+    ):
+        return value
+    shape = m.geometry.of(value)
+    if not any(map(is_unknown, shape)) or (
+        isinstance(value, Opaque) and isinstance(m.file.parent(node), ast.Return)
+    ):
+        return value
+    struct = _struct(m, value, node)
+    if isinstance(struct, Unknown):
+        return value
+    probed: Shape = (
+        Span(text(struct if isinstance(node, ast.Name) else m.define("x", struct, generated=True), ".shape")),
+    )
+    if (count := rank(shape)) is not None:
+        return Array(
+            tuple(b if is_unknown(a) else a for a, b in zip(shape, m.geometry.with_rank(probed, count)))
+        )
+    last = m.geometry.dim(shape, -1)
+    m.geometry.at_least(probed, m.geometry.lowest_rank(shape))
+    return Array(probed if is_unknown(last) else (*m.geometry.slice(probed, None, -1), last))
+
+
+def measured_arguments(m: Machine, arguments: Arguments) -> Arguments:
+    def measure(given: Argument) -> Argument:
+        is_array = (
+            isinstance(given.value, Array) or given is arguments.positional[0]
+            if arguments.positional
+            else False
+        )
+        return (
+            replace(given, value=measured(m, given.value, given.node))
+            if is_array and given.frame is m.frame
+            else given
+        )
+
+    if not m.probing:
+        return arguments
+    keywords = {name: measure(given) for name, given in arguments.keywords.items()}
+    return replace(arguments, positional=tuple(map(measure, arguments.positional)), keywords=keywords)
+
+
+def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
+    """Code for the shape and dtype of a call-time value."""
+    if isinstance(value, Input):
+        if _KEY_WORDS.search(value.name):
+            return call(Library("jax.random.key"), Const(0))
+        struct = call(_STRUCT, Span(Query(value, "shape")), InputDtype(value))
+        return cond(Query(value, "given"), struct, NONE) if value in m.found.optional else struct
+    if node is None:
+        return _from_sizes(m, value)
+    if isinstance(node, ast.Name):
+        return _as_sym(m.lookup(f"~{node.id}")) or _from_sizes(m, value)
+    if isinstance(value, Array):
+        for part in ast.walk(node):  # a step that keeps the shape needs no probe
+            other = m.values.get(part)
+            if (
+                isinstance(part, ast.Name)
+                and isinstance(other, Array | Input)
+                and other not in m.found.integral
+            ):
+                if m.geometry.of(other) == m.geometry.of(value) and not isinstance(other, Weight):
+                    return _struct(m, other, part)
+    try:
+        return _Probe(m).of(node)
+    except _NotProbeable:
+        return _from_sizes(m, value)
+
+
+def _as_sym(value: Value | None) -> Sym | None:
+    return value if isinstance(value, Sym) else None
+
+
+def _from_sizes(m: Machine, value: Value) -> Sym:
+    if isinstance(value, Array) and not any(map(is_unknown, value.shape)):
+        return call(_STRUCT, as_size(Seq(value.shape)), Library("jax.numpy.float32"))
+    return Unknown("the step that gives its input cannot be repeated in `__init__`")
+
+
+class _Probe:
+    """One expression as a function of its arrays and layers."""
+
+    def __init__(self, m: Machine):
+        self.m = m
+        self.layers: dict[str, Sym] = {}
+        self.arrays: dict[str, Sym] = {}
+
+    def of(self, node: ast.expr) -> Sym:
+        body = self._code(node)
+        parameters = self.layers | self.arrays
+        function = Text((f"lambda {', '.join(parameters)}: " if parameters else "lambda: ", body), LOOSE)
+        return call(
+            Library("flax.nnx.eval_shape" if self.layers else "jax.eval_shape"),
+            function,
+            *parameters.values(),
+        )
+
+    def _code(self, node: ast.expr) -> Sym:
+        m = self.m
+        value = m.values.get(node)
+        if isinstance(node, ast.Lambda | ast.ListComp | ast.GeneratorExp | ast.DictComp | ast.NamedExpr):
+            return self._static(value)
+        if value is not None and holds(value, Layer):
+            return self._layer(value)
+        if isinstance(value, Weight):
+            return call(Library("jax.numpy.zeros"), as_size(Seq(value.shape)))
+        if isinstance(node, ast.Name) or variable_name(node):
+            return self._variable(node, value)
+        if (
+            value is not None
+            and (code := code_of(value)) is not None
+            and not is_call_time(code)
+            and not _reads_shapes(code)
+        ):
+            return code
+        if isinstance(node, ast.Call) and (skipped := self._through_layer(node)):
+            return skipped
+        if (
+            isinstance(node, ast.Attribute)
+            and m.index.resolve(node, m.file)
+            and (value is None or code_of(value))
+        ):
+            return self._static(m.evaluate(node))
+        if isinstance(node, ast.Attribute) and isinstance(m.values.get(node.value), Opaque):
+            if node.attr not in ("shape", "T") and not arrays.method_rule(node.attr):
+                raise _NotProbeable  # some object, which `eval_shape` cannot pass on
+        children = [c.value if isinstance(c, ast.keyword) else c for c in ast.iter_child_nodes(node)]
+        return spliced(
+            m.file, node, [(child, self._code(child)) for child in children if isinstance(child, ast.expr)]
+        )
+
+    def _through_layer(self, node: ast.Call) -> Sym | None:
+        layers = options(
+            self.m.values.get(node.func) or self.m.lookup(variable_name(node.func) or "") or NONE
+        )
+        rules = [
+            layer.site.rule if isinstance(layer, Layer) and not layer.site.lifts else None for layer in layers
+        ]
+        return (
+            self._code(node.args[0])
+            if node.args and all(rule and rule.keeps_shape for rule in rules)
+            else None
+        )
+
+    def _layer(self, value: Value) -> Sym:
+        layers = [option for option in options(value) if isinstance(option, Layer)]
+        code = code_of(value)
+        if code is None or not layers or any(layer.site.lifts or layer.path for layer in layers):
+            raise _NotProbeable
+        name = "layer" if "layer" not in self.layers else f"layer{len(self.layers) + 1}"
+        self.layers[name] = text(code, Op("needs", tuple(Eager(layer.site.real) for layer in layers)))
+        return text(name)
+
+    def _variable(self, node: ast.expr, value: Value | None) -> Sym:
+        m = self.m
+        if value is None and isinstance(node, ast.Attribute):
+            value = m.lookup(f"self.{node.attr}") or (Field(node.attr) if node.attr in m.cls.fields else None)
+            if value is not None and holds(value, Layer):
+                return self._layer(value)
+        source = value.source if isinstance(value, Query) and value.kind == "value" else value
+        if (
+            isinstance(source, Input)
+            and source not in m.geometry.arrays
+            and not _KEY_WORDS.search(source.name)
+        ):
+            return self._static(_EVALUATION_FLAGS.get(source.name) or m.defaults.get(source))
+        if (
+            not isinstance(node, ast.Name)
+            or value is None
+            or (code_of(value) is not None and isinstance(value, Sym))
+        ):
+            return self._static(value)
+        if not holds(value, Array, Input, Opaque):
+            return self._static(value)
+        if isinstance(value, Opaque) and not _is_operand(m, node):
+            raise _NotProbeable  # it may be a Python number, which `eval_shape` would turn into an array
+        self.arrays[node.id] = _struct(m, value, node)
+        return text(node.id)
+
+    @staticmethod
+    def _static(value: Value | None) -> Sym:
+        code = None if value is None else code_of(value)
+        if code is None:
+            raise _NotProbeable
+        return code
+
+
+def _reads_shapes(code: Sym) -> bool:
+    return any(isinstance(part, Query | Axis | Span) for part in walk(code))
+
+
+def _is_operand(m: Machine, node: ast.Name) -> bool:
+    parent = m.file.parent(node)
+    if isinstance(parent, ast.List | ast.Tuple) and isinstance(outer := m.file.parent(parent), ast.Call):
+        return m.index.external_name(outer.func, m.file).endswith(("concatenate", "stack"))
+    if isinstance(parent, ast.Call):
+        return parent.args[:1] == [node] or holds(m.values.get(parent.func) or NONE, Layer)
+    return isinstance(parent, ast.Attribute | ast.BinOp) or (
+        isinstance(parent, ast.Subscript) and parent.value is node
+    )

@@ -1,0 +1,156 @@
+"""Turns source code into build-time expressions, keeping the author's text."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Mapping
+
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.symbols import ATOM, LOOSE, SELF, Const, Field, Op, Sym, Text, Value, rewrite
+from nnx_codemod.analysis.values import Argument, code_of
+from nnx_codemod.emit.formatting import Formatter
+from nnx_codemod.project.file import SCOPES, File
+
+
+def spliced(file: File, node: ast.AST, holes: Iterable[tuple[ast.AST, Sym]]) -> Text:
+    """The text of `node` with some nodes inside it replaced."""
+    position, end = file.span(node)
+    if isinstance(node, ast.stmt):
+        position = file.line_starts[file.first_line(node) - 1] + len(file.indent(node))
+        position = position if hasattr(node, "body") else file.span(node)[0]
+    pieces: list[str | Sym] = []
+    for (start, stop), sym in sorted(
+        ((file.span(hole), sym) for hole, sym in holes), key=lambda pair: pair[0]
+    ):
+        pieces += [file.text[position:start], sym]
+        position = stop
+    pieces.append(file.text[position:end])
+    if isinstance(node, ast.stmt):
+        return Text(_dedented(pieces, file.indent(node)))
+    is_loose = isinstance(node, ast.Lambda | ast.BinOp | ast.IfExp | ast.Compare | ast.BoolOp | ast.UnaryOp)
+    is_bare_tuple = isinstance(node, ast.Tuple) and file.text[file.span(node)[0]] != "("
+    if is_bare_tuple or (node.lineno != node.end_lineno and _breaks_outside_brackets(pieces)):  # type: ignore[attr-defined]
+        return Text(("(", *pieces, ")"))
+    return Text(tuple(piece for piece in pieces if piece != ""), LOOSE if is_loose else ATOM)
+
+
+def _dedented(pieces: list[str | Sym], indent: str) -> tuple[str | Sym, ...]:
+    texts = Formatter.dedented("\0".join(p for p in pieces if isinstance(p, str)), indent).split("\0")
+    return tuple(texts[i // 2] if isinstance(piece, str) else piece for i, piece in enumerate(pieces))
+
+
+def _breaks_outside_brackets(pieces: list[str | Sym]) -> bool:
+    try:
+        ast.parse("".join(piece if isinstance(piece, str) else "_" for piece in pieces), mode="eval")
+    except SyntaxError:
+        return True
+    return False
+
+
+def literal(file: File, node: ast.Constant) -> Const:
+    text = file.source(node)
+    return Const(node.value, f"({text})" if "\n" in text else text)
+
+
+def composed(m: Machine, node: ast.AST, parts: Iterable[tuple[ast.AST, Value]]) -> Sym | None:
+    """`node` as a build-time expression, if all its parts are."""
+    holes = []
+    for part, value in parts:
+        if (code := code_of(value)) is None:
+            return None
+        holes.append((part, code))
+    return spliced(m.file, node, holes)
+
+
+def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = None) -> Sym | None:
+    """Any code as it would stand in `__init__`, without interpreting it; `None` if it reads call-time values.
+
+    `stored` gives the variables for names that the code assigns.
+    """
+    holes: list[tuple[ast.AST, Sym]] = []
+    pending: list[ast.AST] = [node]
+    inner = {
+        getattr(n, "arg", None) or getattr(n, "id", None)
+        for n in ast.walk(node)
+        if isinstance(n, ast.arg) or isinstance(getattr(n, "ctx", None), ast.Store)
+    }
+
+    def unhide(part: Sym) -> Sym | None:
+        return Text((SELF, f".{part.name}")) if isinstance(part, Field) and part.name in inner else None
+
+    while pending:
+        part = pending.pop()
+        root = _root_of_reference(part)
+        if root is None or _is_bound_within(m.file, root, node):
+            skipped = (getattr(part, "annotation", None), getattr(part, "returns", None))
+            pending += (child for child in ast.iter_child_nodes(part) if child not in skipped)
+            continue
+        assert isinstance(part, ast.expr)
+        name = ast.unparse(part) if root.id == "self" else root.id
+        if stored and name in stored:
+            holes.append((part if root.id == "self" else root, stored[name]))
+        elif (code := code_of(m.evaluate(part))) is not None:
+            holes.append((part, rewrite(code, unhide)))
+        else:
+            return None
+    if any(isinstance(inner, ast.JoinedStr) for inner in ast.walk(node)):
+        return _quoted_with_format_strings(m.file, node, holes)
+    return spliced(m.file, node, holes)
+
+
+def _quoted_with_format_strings(file: File, node: ast.AST, holes: list[tuple[ast.AST, Sym]]) -> Sym | None:
+    """Before Python 3.12, positions inside an f-string of several lines can be wrong."""
+    for part, _ in holes:
+        try:
+            if ast.dump(ast.parse(f"({file.source(part)})", mode="eval").body) != ast.dump(part).replace(
+                "Store", "Load"
+            ):
+                return None
+        except (SyntaxError, IndexError):
+            return None
+    return spliced(file, node, holes)
+
+
+def _root_of_reference(node: ast.AST) -> ast.Name | None:
+    """The name at the start of `a`, `a.b.c` or `a.shape[0]`."""
+    if isinstance(node, ast.Subscript) and getattr(node.value, "attr", "") == "shape":
+        if not any(isinstance(part, ast.Name) for part in ast.walk(node.slice)):
+            node = node.value
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return node if isinstance(node, ast.Name) else None
+
+
+def _is_bound_within(file: File, name: ast.Name, root: ast.AST) -> bool:
+    bindings = file.scope_of(name).lookup(name.id)
+    scope = bindings[0].scope.node if bindings else None
+    return isinstance(scope, SCOPES) and (scope is root or root in file.ancestors(scope))
+
+
+def argument(m: Machine, node: ast.expr, value: Value) -> Argument:
+    """A value with what is needed to repeat its expression elsewhere in the method."""
+    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} - {"self"}
+    seen = tuple((name, held) for name in names if (held := m.lookup(name)) is not None)
+    return Argument(value, node, m.frame, seen)
+
+
+def in_reach(m: Machine, arguments: Mapping[str, Argument]) -> frozenset[str]:
+    """The arguments whose source text would mean the same here."""
+    return frozenset(
+        name
+        for name, given in arguments.items()
+        if given.node and given.frame and given.frame.file is m.file
+        if all(m.lookup(variable) is held for variable, held in given.seen)
+    )
+
+
+def needing(code: Sym, *earlier: Sym) -> Sym:
+    """`code`, which reads these variables without naming them."""
+    return Text((code, Op("needs", earlier))) if earlier else code
+
+
+def variable_name(node: ast.expr) -> str | None:
+    """`x` or `self.x`."""
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
+        return f"self.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None

@@ -1,0 +1,114 @@
+"""Runs the interpreter over a class: first `setup`, then each method."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.eligibility import is_functional
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.interpreter import calls, expressions, functions, statements
+from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
+from nnx_codemod.analysis.symbols import NONE, SELF, Const, Input, Query, Sym, Value
+from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self, Seq
+from nnx_codemod.project.file import defaults, parameters
+
+_SCALAR_TYPES = re.compile(r"(Optional\[)?(int|float|bool|str)\]?( \| None)?")
+_SETUP = ("__post_init__", "setup")
+
+
+class Interpreter(Machine):
+    def __init__(self, cls: ModuleClass, context: Context, *, probing: bool, factories: frozenset[ast.Call]):
+        super().__init__(cls, context, probing=probing, factories=factories)
+        #: For each method that was run: its definition, its result, and what it showed of ranks.
+        self.results: dict[str, tuple[ast.FunctionDef, Value, Geometry]] = {}
+
+    def evaluate(self, node: ast.expr) -> Value:
+        return expressions.evaluate(self, node)
+
+    def test(self, node: ast.expr) -> Sym:
+        return expressions.test(self, node)
+
+    def execute(self, body: list[ast.stmt]) -> None:
+        statements.execute(self, body)
+
+    def apply(
+        self, function: Value, arguments: Arguments, node: ast.Call, *, is_direct: bool = False
+    ) -> Value:
+        return calls.apply(self, function, arguments, node, is_direct=is_direct)
+
+
+def interpret(cls: ModuleClass, context: Context, *, probing: bool = False) -> Interpreter:
+    factories: frozenset[ast.Call] = frozenset()
+    while True:
+        try:
+            return _run(Interpreter(cls, context, probing=probing, factories=factories))
+        except FoundFactory as found:
+            assert found.node not in factories
+            factories |= {found.node}
+
+
+def _run(m: Interpreter) -> Interpreter:
+    for name in _SETUP:
+        if found := m.cls.method(name):
+            _run_method(m, *found)
+    after_setup = m.path
+    for source, rank in m.context.ranks(m.cls).items():
+        m.geometry.ranks[Query(source, "shape")] = rank
+    for node, owner in _methods(m.cls):
+        if node in m.found.visited and not _is_entry_too(m, node, owner):
+            continue
+        m.entry, m.path = node.name, after_setup.copy()
+        m.results[node.name] = (node, _run_method(m, node, owner), m.geometry)
+    m.path = after_setup
+    return m
+
+
+def _methods(cls: ModuleClass) -> list[tuple[ast.FunctionDef, ModuleClass]]:
+    """The methods that callers may use, `__call__` first and private helpers last."""
+    names = dict.fromkeys(name for member in cls.lineage for name in member.own_methods if name not in _SETUP)
+    methods = [found for name in names if (found := cls.method(name)) and found[1].framework]
+    methods = [
+        (node, owner)
+        for node, owner in methods
+        if not {"staticmethod", "classmethod"} & set(owner.decorators(node)) and not is_functional(node)
+        if not node.name.startswith("__") or node.name == "__call__"
+    ]
+    return sorted(
+        methods, key=lambda p: (p[0].name != "__call__", p[0].name[0] == "_", not p[1].is_compact(p[0]))
+    )
+
+
+def _is_entry_too(m: Machine, node: ast.FunctionDef, owner: ModuleClass) -> bool:
+    """Whether a method that others call can also be called from outside."""
+    if node.name.startswith("_") and node.name != "__call__":
+        return False
+    return (
+        owner.is_compact(node)
+        or not any(site.frame.node is node for site in m.found.sites)
+        and not m.found.builders.get(node)
+    )
+
+
+def _run_method(m: Machine, node: ast.FunctionDef, owner: ModuleClass) -> Value:
+    frame = functions.enter(m, Function(node, owner.file, owner=owner), None)
+    variables, default = m.path.variables[frame], defaults(node.args)
+    for arg in parameters(node.args):
+        source = Input(node.name, arg.arg)
+        given = default.get(arg.arg)
+        if isinstance(given, ast.Constant):
+            m.defaults[source] = Const(given.value)
+        annotation = ast.unparse(arg.annotation) if arg.annotation else ""
+        is_scalar = _SCALAR_TYPES.fullmatch(annotation) or isinstance(
+            getattr(given, "value", None), int | float | str
+        )
+        if m.defaults.get(source) == NONE:
+            m.found.optional.add(source)
+        variables[arg.arg] = Query(source, "value") if is_scalar else source
+    variables["self"] = Self(code=SELF)
+    if node.args.vararg:
+        variables[node.args.vararg.arg] = Seq((Rest(),))
+    if any(decorator.startswith("jax.vmap") for decorator in owner.decorators(node)):
+        variables.update({name: Opaque() for name in variables if name != "self"})
+    return functions.run(m, frame)

@@ -1,0 +1,282 @@
+"""The interpreter's state."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NoReturn, Protocol
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.flows import Flows
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.problems import Unsupported, reason
+from nnx_codemod.analysis.program import Assign, Block, Guard, Loop, Step
+from nnx_codemod.analysis.site import Level, Member, Site
+from nnx_codemod.analysis.symbols import FALSE, Input, Sym, Value, Var
+from nnx_codemod.analysis.values import Argument, Arguments, Layer, members
+from nnx_codemod.project.file import File
+from nnx_codemod.report.model import Reason
+
+if TYPE_CHECKING:
+    from nnx_codemod.analysis.summary import FieldCall, Summary
+
+RESULT = "<result>"
+
+
+class FoundFactory(Exception):
+    """The result of this call is used as a module, so interpretation has to start again knowing that."""
+
+    def __init__(self, node: ast.Call):
+        self.node = node
+
+
+class Context(Protocol):
+    """What the interpreter asks about the rest of the project."""
+
+    flows: Flows
+
+    def summary(self, cls: ModuleClass, user: ModuleClass) -> Summary | None: ...
+
+    def is_converted(self, cls: ModuleClass) -> bool: ...
+
+    def ranks(self, cls: ModuleClass) -> dict[Input, int]: ...
+
+    def call_fields(self, cls: ModuleClass) -> frozenset[str]: ...
+
+    def observed_callables(self, cls: ModuleClass, name: str) -> frozenset[str]: ...
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a function."""
+
+    node: ast.AST
+    file: File
+    #: The class that defines it, for a method or a closure in one.
+    owner: ModuleClass | None = None
+    closure: Frame | None = None
+    caller: Frame | None = None
+    call: ast.Call | None = None
+    arguments: dict[str, Argument] = field(default_factory=dict)
+    #: Whether its statements stay in `__init__` whatever reads them.
+    keeps: bool = False
+    #: Its variables as they were when it returned, for closures.
+    final: dict[str, Value] = field(default_factory=dict)
+    returned_in_loop: bool = False
+    #: The outermost compact method that is running: Linen's automatic names start over with each.
+    compact: Frame | None = None
+    #: For that method: how many loops and guards there were round its call.
+    depths: tuple[int, int] = (0, 0)
+
+    def chain(self) -> Iterator[Frame]:
+        frame: Frame | None = self
+        while frame:
+            yield frame
+            frame = frame.caller
+
+    @property
+    def is_editable(self) -> bool:
+        return self.owner is not None and self.owner.framework == "linen"
+
+
+@dataclass
+class Path:
+    """All that differs between the arms of a branch."""
+
+    variables: dict[Frame, dict[str, Value]]
+    geometry: Geometry
+    guards: tuple[Guard, ...] = ()
+    facts: dict[Sym, bool] = field(default_factory=dict)
+    #: When the rest of the block is skipped, by `return`, `continue`, `break` or `raise`.
+    exited: Sym = FALSE
+    #: The statement that skips it, where there is only one kind.
+    exit: str = ""
+
+    def copy(self) -> Path:
+        variables = {frame: dict(names) for frame, names in self.variables.items()}
+        return Path(variables, self.geometry.copy(), self.guards, dict(self.facts), self.exited, self.exit)
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a variable of `__init__` is assigned, and so where it may be read."""
+
+    tests: frozenset[Sym]
+    loops: tuple[Loop, ...]
+
+
+@dataclass
+class Findings:
+    """What interpreting a class turns up, besides the program."""
+
+    sites: list[Site] = field(default_factory=list)
+    #: New text for nodes of the methods.
+    rewrites: dict[ast.AST, tuple[Sym, File]] = field(default_factory=dict)
+    members: dict[Member, None] = field(default_factory=dict)
+    notes: dict[Reason, None] = field(default_factory=dict)
+    #: Functions that were interpreted, and among them those that only ever served to build things.
+    visited: dict[ast.AST, File] = field(default_factory=dict)
+    builders: dict[ast.AST, bool] = field(default_factory=dict)
+    #: Linen constructions that rightly stay as they are.
+    left_alone: set[ast.AST] = field(default_factory=set)
+    #: Call statements that have no counterpart in NNX.
+    dropped: dict[ast.stmt, File] = field(default_factory=dict)
+    field_calls: list[FieldCall] = field(default_factory=list)
+    field_attributes: dict[str, set[str]] = field(default_factory=dict)
+    #: Inputs that may be `None`, and those that are used as indices.
+    optional: set[Input] = field(default_factory=set)
+    integral: set[Input] = field(default_factory=set)
+    #: For each input of a child: the rank it is given, or the input of this class that has the same rank.
+    ranks_given: list[tuple[ModuleClass, Input, int | tuple[Input, int] | None]] = field(default_factory=list)
+    #: Arguments of methods whose value is a size.
+    size_inputs: set[Input] = field(default_factory=set)
+    #: What the author calls an input's axes.
+    axis_names: dict[Sym, str] = field(default_factory=dict)
+    wanted_call_fields: set[tuple[ModuleClass, str]] = field(default_factory=set)
+    effectful_calls: set[ast.AST] = field(default_factory=set)
+    calls_of: dict[ast.AST, set[ast.Call]] = field(default_factory=dict)
+    calls: set[ast.Call] = field(default_factory=set)
+    tested_variables: set[tuple[str, ...]] = field(default_factory=set)
+    #: Reads of `self.name` that certainly find a parameter.
+    certain_weights: dict[ast.AST, bool] = field(default_factory=dict)
+    #: Dicts of layers whose order matters.
+    ordered_dicts: dict[str, None] = field(default_factory=dict)
+    #: Reads of a child's field, which are spelt differently if the child is native.
+    layer_fields: list[tuple[ast.Attribute, File, Site, str]] = field(default_factory=list)
+
+
+class Machine:
+    """The state, and the operations through which the interpreter's modules reach each other."""
+
+    def __init__(self, cls: ModuleClass, context: Context, *, probing: bool, factories: frozenset[ast.Call]):
+        self.cls = cls
+        self.context = context
+        self.flows = context.flows
+        self.index = cls.index
+        #: Whether `jax.eval_shape` may stand in where arithmetic fails.
+        self.probing = probing
+        #: Calls whose results turned out, on an earlier attempt, to be used as modules.
+        self.factories = factories
+        self.found = Findings()
+        self.program = self.block = Block()
+        #: Holds the attributes of `self`, under names like `self.dense`.
+        self.root = self.frame = Frame(cls.node, cls.file, cls)
+        self.path = Path({self.root: {}}, Geometry())
+        self.levels: tuple[Level, ...] = ()
+        self.homes: dict[Var, Home] = {}
+        self.entry = "setup"
+        self.statement: ast.stmt | None = None
+        self.is_dead = False
+        #: Counts layers made or called, and attributes set.
+        self.effects = 0
+        self.values: dict[ast.AST, Value] = {}
+        #: The expressions behind the entries of dicts, by the identity of their values.
+        self.entries: dict[int, Argument] = {}
+        self.first_sites: dict[tuple[object, ...], Site] = {}
+        self.defaults: dict[Input, Value] = {}
+        #: The calls of unknown functions behind build-time values, by the identity of their code.
+        self.unseen_calls: dict[int, tuple[ast.Call, Sym]] = {}
+
+    def evaluate(self, node: ast.expr) -> Value:
+        raise NotImplementedError
+
+    def test(self, node: ast.expr) -> Sym:
+        raise NotImplementedError
+
+    def execute(self, statements: list[ast.stmt]) -> None:
+        raise NotImplementedError
+
+    def apply(
+        self, function: Value, arguments: Arguments, node: ast.Call, *, is_direct: bool = False
+    ) -> Value:
+        """Call a value. `is_direct` says that `node` is this very call, rather than one that leads to it."""
+        raise NotImplementedError
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.path.geometry
+
+    @property
+    def file(self) -> File:
+        return self.frame.file
+
+    @property
+    def in_setup(self) -> bool:
+        return self.entry == "setup"
+
+    @property
+    def locals(self) -> dict[str, Value]:
+        return self.path.variables[self.frame]
+
+    @property
+    def attributes(self) -> dict[str, Value]:
+        return self.path.variables[self.root]
+
+    def scope_holding(self, name: str) -> dict[str, Value] | None:
+        if name.startswith("self."):
+            return self.attributes if name in self.attributes else None
+        frame: Frame | None = self.frame
+        while frame:
+            names = self.path.variables.get(frame, frame.final)
+            if name in names:
+                return names
+            frame = frame.closure
+        return None
+
+    def lookup(self, name: str) -> Value | None:
+        names = self.scope_holding(name)
+        return names[name] if names else None
+
+    @property
+    def home(self) -> Home:
+        return home_of(self.path.guards, self.levels)
+
+    def emit(self, step: Step) -> None:
+        self.block.add(step)
+        self.homes.update(dict.fromkeys(step.writes, self.home))
+
+    def define(self, name: str, value: Sym, *, generated: bool = False, keep: bool = False) -> Var:
+        var = Var(name, value, generated=generated)
+        self.emit(Assign(var, value, keep=keep, origin=None if generated else self.origin))
+        return var
+
+    @property
+    def origin(self) -> tuple[ast.stmt, File] | None:
+        return (self.statement, self.file) if self.statement else None
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        try:
+            yield
+        finally:
+            self.block = outer
+
+    def refuse(self, code: str, message: str, node: ast.AST) -> NoReturn:
+        raise Unsupported(code, message, node, self.file)
+
+    def note(self, code: str, message: str, node: ast.AST) -> None:
+        self.found.notes[reason(code, message, node, self.file)] = None
+
+    def rewrite(self, node: ast.AST, code: Sym) -> None:
+        """Ask for an edit to a method. `setup` needs none, since it is written anew."""
+        if self.in_setup or self.cls.framework == "nnx":
+            return
+        if not self.frame.is_editable:
+            self.refuse(
+                "outside-helper", "a function outside the class works on its layers or variables", node
+            )
+        self.found.rewrites[node] = (code, self.file)
+
+    def escape(self, value: Value) -> None:
+        """Note that any layers in `value` may be called where the interpreter cannot see it."""
+        for member in members(value):
+            if isinstance(member, Layer) and not member.path:
+                member.site.real.escaped = True
+
+
+def home_of(guards: tuple[Guard, ...], levels: tuple[Level, ...]) -> Home:
+    tests = frozenset(guard.test for guard in guards if guard.staged)
+    return Home(tests, tuple(level.loop for level in levels if level.loop))

@@ -1,0 +1,184 @@
+"""The statements from which `__init__` is sliced. Every assignment makes a new `Var`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nnx_codemod.analysis.symbols import Sym, Var
+from nnx_codemod.project.file import File
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A test that holds on some path. It is `staged` if `__init__` can decide it."""
+
+    test: Sym
+    staged: bool
+
+
+@dataclass(eq=False, kw_only=True)
+class Step:
+    block: Block | None = field(default=None, repr=False)
+    #: Stays even if nothing reads its result, as the statements of `setup` do.
+    keep: bool = False
+    #: The statement that it came from, whose comments go with it.
+    origin: tuple[ast.stmt, File] | None = field(default=None, repr=False)
+
+    @property
+    def reads(self) -> tuple[Sym, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return ()
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return ()
+
+
+@dataclass(eq=False)
+class Block:
+    owner: Step | None = field(default=None, repr=False)
+    steps: list[Step] = field(default_factory=list)
+
+    def add(self, step: Step, position: int | None = None) -> None:
+        step.block = self
+        self.steps.insert(len(self.steps) if position is None else position, step)
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            for block in step.blocks:
+                yield from block.walk()
+
+
+@dataclass(eq=False)
+class Assign(Step):
+    target: Var
+    value: Sym
+
+    @property
+    def reads(self) -> tuple[Sym, ...]:
+        return (self.value,)
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return (self.target,)
+
+
+@dataclass(eq=False)
+class Line(Step):
+    """Any other statement, as text."""
+
+    code: Sym
+    defines: tuple[Var, ...] = ()
+    #: For each variable that it changes in place or only sometimes: the new `Var` and the old value.
+    updates: tuple[tuple[Var, Sym], ...] = ()
+    #: A `raise` stays if the branch that it is in does.
+    is_raise: bool = False
+    #: A compound statement that keeps its layout.
+    is_verbatim: bool = False
+
+    @property
+    def reads(self) -> tuple[Sym, ...]:
+        return (self.code, *(old for _, old in self.updates))
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return (*self.defines, *(new for new, _ in self.updates))
+
+
+@dataclass(eq=False)
+class If(Step):
+    test: Sym
+    #: Whether it was a conditional expression.
+    is_expression: bool = False
+
+    def __post_init__(self) -> None:
+        self.then, self.otherwise = Block(self), Block(self)
+
+    @property
+    def reads(self) -> tuple[Sym, ...]:
+        return (self.test,)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.then, self.otherwise)
+
+
+@dataclass(eq=False)
+class With(Step):
+    context: Sym
+
+    def __post_init__(self) -> None:
+        self.body = Block(self)
+
+    @property
+    def reads(self) -> tuple[Sym, ...]:
+        return (self.context,)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class Carry(Step):
+    """A variable that a loop changes: `inside` at the start of an iteration, `after` once the loop ends."""
+
+    inside: Var
+    after: Var
+    initial: Sym | None
+    final: Sym | None = None
+
+    @property
+    def reads(self) -> tuple[Sym, ...]:
+        return tuple(sym for sym in (self.initial, self.final) if sym is not None)
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return (self.inside, self.after)
+
+
+@dataclass(eq=False)
+class Loop(Step):
+    iterable: Sym
+    target: Sym | None = None
+    targets: tuple[Var, ...] = ()
+    #: The number of the iteration. If it is not among `targets`, the loop gets an `enumerate` when it is read.
+    index: Var = field(default_factory=lambda: Var("i", generated=True))
+    #: Equal for loops that are known to run equally often.
+    count: Sym | None = None
+    is_comprehension: bool = False
+    merged_into: Loop | None = None
+
+    def __post_init__(self) -> None:
+        self.body = Block(self)
+        #: `Carry` steps. They belong to the loop, so reading one keeps the loop.
+        self.carries = Block(self)
+
+    @property
+    def final(self) -> Loop:
+        return self.merged_into.final if self.merged_into else self
+
+    @property
+    def reads(self) -> tuple[Sym, ...]:
+        return (self.iterable,)
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return (*self.targets, self.index)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.carries, self.body)
+
+
+def owners(step: Step) -> Iterator[Step]:
+    """The compound statements round a step, innermost first."""
+    while step.block and step.block.owner:
+        step = step.block.owner
+        yield step

@@ -1,0 +1,191 @@
+"""Analyses all classes of a project, each once its children are known, until nothing changes any more.
+
+Most facts flow from child to parent, as summaries. Two flow the other way and cause a class to be analysed again: the
+ranks that parents give its inputs, and fields that parents only know at call time.
+"""
+
+from __future__ import annotations
+
+import ast
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from nnx_codemod.analysis.classes import Classes, ModuleClass, merge
+from nnx_codemod.analysis.converted import summarise_converted
+from nnx_codemod.analysis.flows import Flows
+from nnx_codemod.analysis.problems import Unsupported, reason
+from nnx_codemod.analysis.staging import Staged, stage
+from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.analysis.symbols import Input
+from nnx_codemod.report.model import ClassId, Observed, Reason
+
+_MOST_ROUNDS = 8
+
+
+def internal_error(cls: ModuleClass, error: Exception) -> Reason:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"{type(error).__name__}: {error} (in {place.name}, line {place.lineno})"
+    return reason("internal-error", message, cls.node, cls.file)
+
+
+class Project:
+    def __init__(self, classes: Classes, observed: Mapping[ClassId, Observed]):
+        self.classes = classes
+        self.flows = Flows(classes)
+        self._observed = observed
+        #: Classes that stay Linen whatever their analysis says. Those with `None` are just not selected.
+        self.held_back: dict[ModuleClass, Reason | None] = {}
+        self._results: dict[ModuleClass, Staged | Reason] = {}
+        self._converted: dict[ModuleClass, Summary | None] = {}
+        self._users: dict[ModuleClass, set[ModuleClass]] = defaultdict(set)
+        self._built: dict[ModuleClass, set[ModuleClass]] = defaultdict(set)
+        self._helper_users: dict[ast.AST, list[ModuleClass]] = defaultdict(list)
+        self._in_progress: set[ModuleClass] = set()
+        self._ranks: dict[ModuleClass, dict[Input, int]] = defaultdict(dict)
+        self._call_fields: dict[ModuleClass, frozenset[str]] = defaultdict(frozenset)
+        self._refused_call_fields: set[ModuleClass] = set()
+
+    def result(self, cls: ModuleClass) -> Staged | Reason:
+        if cls not in self._results:
+            self._in_progress.add(cls)
+            try:
+                staged = self._results[cls] = stage(cls, self)
+                for helper in staged.helpers if cls in self.classes.registered else ():
+                    self._helper_users[helper].append(cls)
+            except Unsupported as problem:
+                self._results[cls] = problem.reason
+            except Exception as error:  # our bug must cost one class, not the run
+                self._results[cls] = internal_error(cls, error)
+            finally:
+                self._in_progress.remove(cls)
+            if isinstance(self._results[cls], Reason) and self._call_fields[cls]:
+                self._refused_call_fields.add(cls)
+                del self._call_fields[cls], self._results[cls]
+                return self.result(cls)
+        return self._results[cls]
+
+    def summary(self, cls: ModuleClass, user: ModuleClass) -> Summary | None:
+        self._users[cls].add(user)
+        self._built[user].add(cls)
+        if cls in self._in_progress:
+            return None
+        if cls.framework == "nnx":
+            if cls not in self._converted:
+                self._converted[cls] = None
+                self._converted[cls] = summarise_converted(cls, self)
+            return self._converted[cls]
+        result = self.result(cls)
+        return result.summary if isinstance(result, Staged) else None
+
+    def is_converted(self, cls: ModuleClass) -> bool:
+        if cls.framework == "nnx":
+            return True
+        return (
+            cls not in self.held_back
+            and cls in self.classes.registered
+            and not isinstance(self._results.get(cls), Reason)
+        )
+
+    def ranks(self, cls: ModuleClass) -> dict[Input, int]:
+        return self._ranks[cls]
+
+    def call_fields(self, cls: ModuleClass) -> frozenset[str]:
+        return self._call_fields[cls]
+
+    def observed_callables(self, cls: ModuleClass, name: str) -> frozenset[str]:
+        return self._observed.get(cls.id, Observed()).callables.get(name, frozenset())
+
+    def hold_back(self, cls: ModuleClass, why: Reason | None) -> None:
+        if cls not in self.held_back:
+            self.held_back[cls] = why
+            for user in list(self._users[cls]):
+                self.forget(user)
+
+    def forget(self, cls: ModuleClass) -> None:
+        if self._results.pop(cls, None) is not None:
+            for user in list(self._users[cls]):
+                self.forget(user)
+
+    def analyse(
+        self, classes: list[ModuleClass], progress: Callable[[int], None] = lambda done: None
+    ) -> None:
+        for _ in range(_MOST_ROUNDS):
+            for done, cls in enumerate(classes):
+                self.result(cls)
+                progress(done + 1)
+            changed = self._learn_call_fields() | self._learn_ranks()
+            if not changed:
+                return
+            for cls in changed:
+                self.forget(cls)
+        for cls in classes:
+            self.result(cls)
+
+    def _staged(self) -> list[Staged]:
+        return [result for result in self._results.values() if isinstance(result, Staged)]
+
+    def _learn_call_fields(self) -> set[ModuleClass]:
+        changed = set()
+        for staged in self._staged():
+            for child, name in staged.m.found.wanted_call_fields:
+                is_alone = (
+                    len(self.classes.families()[child]) == 1 if child in self.classes.registered else False
+                )
+                if (
+                    name not in self._call_fields[child]
+                    and child not in self._refused_call_fields
+                    and is_alone
+                ):
+                    self._call_fields[child] |= {name}
+                    changed.add(child)
+        return changed
+
+    def _learn_ranks(self) -> set[ModuleClass]:
+        given: dict[tuple[ModuleClass, Input], list[tuple[ModuleClass, int | tuple[Input, int] | None]]] = (
+            defaultdict(list)
+        )
+        for staged in self._staged():
+            for child, source, rank in staged.m.found.ranks_given:
+                given[child, source].append((staged.cls, rank))
+
+        def rank_of(cls: ModuleClass, source: Input, seen: frozenset[ModuleClass]) -> int | None:
+            recorded = self._observed.get(cls.id, Observed()).ranks.get((source.method, source.name))
+            if recorded is not None and not source.path:
+                return recorded
+            found = set()
+            for parent, rank in given.get((cls, source), []):
+                if isinstance(rank, tuple):
+                    outer = None if parent in seen else rank_of(parent, rank[0], seen | {parent})
+                    rank = None if outer is None else outer + rank[1]
+                found.add(rank)
+            # A caller that says nothing is taken to agree with those that do.
+            return (found - {None}).pop() if len(found - {None}) == 1 else None
+
+        changed = set()
+        for staged in self._staged():
+            cls = staged.cls
+            if staged.is_short_of_sizes:
+                for source in staged.m.geometry.wanted - set(self._ranks[cls]):
+                    if (rank := rank_of(cls, source, frozenset([cls]))) is not None:
+                        self._ranks[cls][source] = rank
+                        changed.add(cls)
+        return changed
+
+    def children(self, cls: ModuleClass) -> set[ModuleClass]:
+        """The module classes that a class mentions, or was seen to build."""
+        names = (
+            node
+            for node in ast.walk(cls.node)
+            if getattr(node, "id", getattr(node, "attr", "")) in self.classes.names
+        )
+        mentioned = {self.classes.of(node, cls.file) for node in names if isinstance(node, ast.expr)}
+        return {child for child in (*mentioned, *self._built[cls]) if child and child not in cls.lineage}
+
+    def families(self) -> dict[ModuleClass, list[ModuleClass]]:
+        """Classes that share methods, or a function that builds layers for them, can only be converted together."""
+        groups = dict(self.classes.families())
+        for users in self._helper_users.values():
+            for other in users[1:]:
+                merge(groups, users[0], other)
+        return groups

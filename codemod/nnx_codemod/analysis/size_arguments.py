@@ -1,0 +1,165 @@
+"""Turns the facts about inputs that `__init__` reads into named keyword arguments, as few as will do."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from nnx_codemod.analysis.dependencies import settled
+from nnx_codemod.analysis.interpreter.run import Interpreter
+from nnx_codemod.analysis.summary import SizeArgument
+from nnx_codemod.analysis.symbols import NONE, Axis, Const, Input, Op, Query, Span, Sym, text
+
+_MOST_AXES = 2
+
+
+def input_facts(sym: Sym) -> Iterator[Sym]:
+    """The largest parts of `sym` that say something about one input."""
+    sym = settled(sym)
+    if source_of(sym):
+        yield sym
+    else:
+        for part in sym.parts:
+            yield from input_facts(part)
+
+
+def source_of(sym: Sym) -> Input | None:
+    if isinstance(sym, Op) and sym.name in ("prod", "len") and isinstance(settled(sym.args[0]), Span):
+        sym = settled(sym.args[0])
+    if isinstance(sym, Axis | Span):
+        sym = settled(sym.base)
+    return sym.source if isinstance(sym, Query) else None
+
+
+def describe(fact: Sym) -> str:
+    """A fact in the notation of `linen_sizes`."""
+    source = source_of(fact)
+    if isinstance(fact, Axis):
+        return f"{source}.shape[{fact.index}]"
+    if isinstance(fact, Span):
+        return f"{source}.shape" + (
+            f"[{fact.front or ''}:{-fact.back or ''}]" if fact.front or fact.back else ""
+        )
+    if isinstance(fact, Op):
+        return f"{source}.ndim" if fact.name == "len" else f"prod({describe(settled(fact.args[0]))})"
+    assert isinstance(fact, Query)
+    forms = {
+        "given": "{} is not None",
+        "len": "len({})",
+        "dtype": "{}.dtype",
+        "shape": "{}.shape",
+        "value": "{}",
+    }
+    return forms[fact.kind].format(source)
+
+
+class SizeArguments:
+    def __init__(self, m: Interpreter, facts: Iterable[Sym]):
+        self._m = m
+        self.arguments: list[SizeArgument] = []
+        self._by_fact: dict[str, SizeArgument] = {}
+        grouped: dict[Input, dict[str, Sym]] = defaultdict(dict)
+        for fact in map(self._normal, facts):
+            grouped[source_of(fact) or Input("", "")].setdefault(describe(fact), fact)
+        for source in sorted(grouped, key=self._position):
+            self._add_input(source, list(grouped[source].values()))
+        self.arguments.sort(key=lambda argument: argument.is_optional)
+
+    def _position(self, source: Input) -> tuple[int, int, str]:
+        node = self._m.results[source.method][0]
+        names = [arg.arg for arg in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)]
+        position = names.index(source.name) if source.name in names else len(names)
+        return list(self._m.results).index(source.method), position, str(source)
+
+    def _rank(self, source: Input) -> int | None:
+        return self._m.results[source.method][2].ranks.get(Query(source, "shape"))
+
+    def _normal(self, fact: Sym) -> Sym:
+        source = source_of(fact)
+        if isinstance(fact, Axis) and source and (rank := self._rank(source)):
+            index = fact.index % rank
+            return Axis(Query(source, "shape"), -1 if index == rank - 1 else index)
+        return fact
+
+    def _add_input(self, source: Input, facts: list[Sym]) -> None:
+        of_shape = [fact for fact in facts if not isinstance(fact, Query) or fact.kind == "shape"]
+        is_whole = any(isinstance(fact, Span | Query) for fact in of_shape) or len(of_shape) > _MOST_AXES
+        chosen = [Span(Query(source, "shape"))] if is_whole else sorted(of_shape, key=describe)
+        chosen += [fact for fact in facts if isinstance(fact, Query) and fact.kind not in ("shape", "given")]
+        for fact in chosen or facts:
+            optional = self._m.found.optional
+            is_optional = source in optional or Input(source.method, source.name) in optional
+            argument = SizeArgument(self._name(source, fact), {source.method: fact}, is_optional)
+            self.arguments.append(argument)
+            self._by_fact[f"{source.method}:{describe(fact)}"] = argument
+
+    def _name(self, source: Input, fact: Sym) -> str:
+        words = [source.name, *(str(key) for _, key in source.path)]
+        stem = re.sub(
+            r"\W+", "_", words[-1] if len(words) > 1 and words[-1].isidentifier() else "_".join(words)
+        ).strip("_")
+        is_first = self._position(source)[:2] == (0, 1) and not source.path
+        prefix = "input" if is_first else stem
+        if isinstance(fact, Query):
+            wishes = [
+                {"given": f"has_{stem}", "len": f"num_{stem}", "dtype": f"{prefix}_dtype"}.get(
+                    fact.kind, stem
+                )
+            ]
+        elif isinstance(fact, Span):
+            wishes = [f"{prefix}_shape"]
+        elif isinstance(fact, Op) and fact.name == "len":
+            wishes = [f"{prefix}_rank"]
+        elif isinstance(fact, Axis) and fact.index != -1:
+            wishes = [
+                name
+                for name in [self._m.found.axis_names.get(fact), _axis_word(fact.index, self._rank(source))]
+                if name
+            ]
+            wishes.append(f"{stem}_{wishes[-1] if wishes else f'dim{abs(fact.index)}'}")
+        else:
+            wishes = ["in_features", "input_features"] * is_first + [f"{stem}_features"]
+        taken = {*self._m.cls.fields, *(argument.name for argument in self.arguments), "rngs", "self"}
+        wishes += [f"{stem}_{wishes[0]}", *(f"{wishes[0]}_{n}" for n in range(2, 99))]
+        return next(wish for wish in wishes if wish not in taken)
+
+    def also_from(self, known: Sym, other: Sym) -> None:
+        """Note that another method's input gives the same size."""
+        first, second = source_of(known), source_of(other)
+        if (
+            first
+            and second
+            and (argument := self._by_fact.get(f"{first.method}:{describe(self._normal(known))}"))
+        ):
+            if second.method not in argument.sources and type(known) is type(other):
+                argument.sources[second.method] = self._normal(other)
+                self._by_fact.setdefault(f"{second.method}:{describe(self._normal(other))}", argument)
+
+    def code(self, fact: Sym) -> Sym | None:
+        """A fact as `__init__` writes it, if its arguments tell it."""
+        source = source_of(fact)
+        assert source is not None
+        if argument := self._by_fact.get(f"{source.method}:{describe(self._normal(fact))}"):
+            return text(argument.name)
+        if isinstance(fact, Query) and fact.kind == "given":
+            own = (a for a in self.arguments if source_of(a.sources.get(source.method, NONE)) == source)
+            argument = next(own, None)
+            return argument and Op("is not", (text(argument.name), NONE))
+        whole = self._by_fact.get(f"{source.method}:{source}.shape")
+        if whole is None or (isinstance(fact, Query) and fact.kind != "shape"):
+            return None
+        shape = text(whole.name)
+        if isinstance(fact, Op):
+            span = settled(fact.args[0])
+            return Op(fact.name, (self.code(span) or shape,))
+        if isinstance(fact, Axis):
+            size = Op("[]", (shape, Const(fact.index)))
+            return size
+        return Span(shape, fact.front, fact.back) if isinstance(fact, Span) else shape
+
+
+def _axis_word(index: int, rank: int | None) -> str | None:
+    if rank == 4:
+        return {0: "batch_size", 1: "height", 2: "width"}.get(index)
+    return {0: "length", 1: "seq_len", -2: "seq_len"}.get(index)

@@ -1,0 +1,233 @@
+"""Condenses a staged class into its summary."""
+
+from __future__ import annotations
+
+import ast
+import re
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nnx_codemod.analysis.dependencies import written
+from nnx_codemod.analysis.interpreter import callables
+from nnx_codemod.analysis.interpreter.homes import hoisted
+from nnx_codemod.analysis.interpreter.state import Home
+from nnx_codemod.analysis.site import Export, Site
+from nnx_codemod.analysis.size_arguments import input_facts
+from nnx_codemod.analysis.summary import FIELD_CALL, MethodSummary, Outlet, Summary
+from nnx_codemod.analysis.symbols import (
+    Const,
+    Field,
+    Input,
+    Query,
+    Span,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    constant,
+    expanded,
+    resolved,
+    rewrite,
+)
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Choice,
+    Each,
+    Impossible,
+    Layer,
+    Map,
+    Opaque,
+    Rest,
+    Seq,
+    Variable,
+    Weight,
+    code_of,
+    holds,
+    options,
+)
+
+if TYPE_CHECKING:
+    from nnx_codemod.analysis.staging import Staged
+
+_TRAINING_WORDS = re.compile(r"train|determin|eval|running")
+
+
+def summarise(staged: Staged) -> Summary:
+    m, cls = staged.m, staged.cls
+    sites = [site for site in staged.sites if not site.is_dead]
+    summary = Summary(cls, staged.sizes.arguments, field_attributes=m.found.field_attributes)
+    for name, (node, result, geometry) in m.results.items():
+        closer = _Closer(staged, summary, name)
+        ranks = {base.source: rank for base, rank in geometry.ranks.items() if isinstance(base, Query)}
+        calls = [c for c in m.found.field_calls if c.entry == name and not c.in_loop]
+        summary.methods[name] = MethodSummary(
+            node,
+            closer.value(result),
+            {
+                source: rank
+                for source, rank in ranks.items()
+                if source.method == name and source not in m.found.optional
+            },
+            frozenset(source for source in geometry.arrays if source.method == name),
+            frozenset(m.found.integral),
+            tuple(replace(each, arguments=closer.arguments(each.arguments)) for each in calls),
+        )
+    summary.call_fields = m.context.call_fields(cls)
+    summary.module_fields = frozenset(name for name in cls.fields if callables.holds_modules(m, name))
+    summary.possible_call_fields = _possible_call_fields(staged) - summary.module_fields
+    _describe_attributes(staged, summary)
+    children = [site.summary for site in sites if site.summary]
+    kinds = {member.kind for member in m.found.members}
+    summary.is_eager = all(site.is_eager for site in sites) and not summary.module_fields
+    summary.sows = "sown" in kinds or any(child.sows for child in children)
+    summary.has_variables = bool(summary.module_fields) or any(
+        site.summary.has_variables if site.summary else site.label != "Dropout" for site in sites
+    )
+    summary.draws_keys = (
+        "stream" in kinds or any(child.draws_keys for child in children) or any(map(_draws_keys, sites))
+    )
+    own = {site.collection for site in sites} | {c for site in sites if (c := _collection(site))}
+    summary.collections = frozenset(own - {"params"}).union(*(child.collections for child in children))
+    return summary
+
+
+def _draws_keys(site: Site) -> bool:
+    return site.label == "Dropout" or "dropout_rate" in site.fields and site.rule is not None
+
+
+def _collection(site: Site) -> str | None:
+    if site.rule and "decode" in site.fields and constant(site.fields["decode"].value) != Const(False):
+        return "cache"
+    return "batch_stats" if site.rule and site.label in ("BatchNorm", "SpectralNorm") else None
+
+
+def _describe_attributes(staged: Staged, summary: Summary) -> None:
+    weights, constants = set(), set()
+    for key, value in staged.m.attributes.items():
+        name = key.removeprefix("self.")
+        sites = [option.site for option in options(value) if isinstance(option, Layer | Weight)]
+        if not holds(value, Layer, Weight, Variable):
+            constants.add(name)
+        elif sites and isinstance(value, Layer | Weight) or len(sites) == 1:
+            site = sites[0]
+            given = constant(site.name.value) if site.name else None
+            summary.attributes[given.value if given else name] = name
+            if site.kind == "param":
+                weights.add(name)
+            elif not site.lazy and (child := site.summary or (site.rule and site.rule.weights)):
+                summary.children[name] = child
+    summary.weights, summary.constants = frozenset(weights), frozenset(constants)
+
+
+def _possible_call_fields(staged: Staged) -> frozenset[str]:
+    """The fields that only `__call__` reads, and that `__init__` can do without."""
+    cls, dependencies = staged.cls, staged.dependencies
+    found = cls.method("__call__")
+    if found is None or found[1] is not cls or len(cls.lineage) > 1:
+        return frozenset()
+    inside = set(ast.walk(found[0]))
+    names = {node.id for node in inside if isinstance(node, ast.Name)} | {
+        n.arg for n in inside if isinstance(n, ast.arg)
+    }
+    elsewhere = {
+        node.attr for node in ast.walk(cls.node) if isinstance(node, ast.Attribute) and node not in inside
+    }
+    steps = {site.step: site for site in staged.sites if site.kind == "layer"}
+    needed: set[str] = set()
+    for step in staged.live:
+        parts = dependencies.parts(step)
+        if site := steps.get(step):
+            movable = site.summary.possible_call_fields | site.summary.call_fields if site.summary else ()
+            codes = [
+                code_of(a.value)
+                for name, a in site.fields.items()
+                if name not in movable and name not in site.call_fields
+            ]
+            parts = [
+                part for code in (*codes, *site.sizes.values(), site.callee) if code for part in written(code)
+            ]
+        needed.update(
+            part.name for part in parts if isinstance(part, Field) and not _TRAINING_WORDS.search(part.name)
+        )
+    return frozenset(set(cls.fields) - names - elsewhere - needed)
+
+
+class _Closer:
+    """Rewrites a method's result in terms that mean something outside the class."""
+
+    def __init__(self, staged: Staged, summary: Summary, method: str):
+        self.staged = staged
+        self.summary = summary
+        self.method = method
+        self.memo: dict[object, Sym] = {}
+
+    def arguments(self, arguments: Arguments) -> Arguments:
+        def close(given: Argument) -> Argument:
+            return Argument(self.value(given.value, exports=False))
+
+        keywords = {name: close(given) for name, given in arguments.keywords.items()}
+        return Arguments(
+            tuple(map(close, arguments.positional)),
+            keywords,
+            arguments.starred,
+            tuple(map(close, arguments.double_starred)),
+        )
+
+    def value(self, value: Value, exports: bool = True) -> Value:
+        if isinstance(value, Array):
+            shape = tuple(map(self.sym, value.shape))
+            has_outlet = exports and shape and not isinstance(shape[-1], Span)
+            return Array((*shape[:-1], self._outlet(value.shape[-1], shape[-1])) if has_outlet else shape)
+        if isinstance(value, Choice):
+            return Choice(
+                self.sym(value.test), self.value(value.then, exports), self.value(value.otherwise, exports)
+            )
+        if isinstance(value, Seq):
+            widths = (
+                self._outlet(value.widths, self.sym(value.widths), True) if value.widths and exports else None
+            )
+            return Seq(tuple(self.value(item, exports) for item in value.items), value.kind, widths)
+        if isinstance(value, Each):
+            return (
+                Rest()
+                if value.loop
+                else Each(None, self.value(value.item, exports), value.guard and self.sym(value.guard))
+            )
+        if isinstance(value, Map):
+            return Map(
+                tuple((key, self.value(held, exports)) for key, held in value.entries),
+                value.kind,
+                value.is_open,
+            )
+        if isinstance(value, Sym):
+            return self.sym(value)
+        return value if isinstance(value, Input | Rest | Impossible) else Opaque()
+
+    def sym(self, sym: Sym) -> Sym:
+        def rule(part: Sym) -> Sym | None:
+            if isinstance(part, Export):
+                return self.sym(part.fallback)
+            is_foreign = isinstance(part, Query) and part.source.method not in (self.method, FIELD_CALL)
+            return self.memo.setdefault(part, Unknown()) if isinstance(part, Var) or is_foreign else None
+
+        return rewrite(expanded(sym), rule)
+
+    def _outlet(self, size: Sym, closed: Sym, is_list: bool = False) -> Sym:
+        staged, size = self.staged, resolved(size)
+        if ("outlet", size) not in self.memo:
+            inner = hoisted(staged.m, size, Home(frozenset(), ()))
+            outlet = Outlet(closed, inner if self._costs_nothing(inner) else None, is_list=is_list)
+            self.summary.outlets.append(outlet)
+            self.memo["outlet", size] = outlet
+        return self.memo["outlet", size]
+
+    def _costs_nothing(self, size: Sym) -> bool:
+        """Whether `__init__` can compute it without further arguments."""
+        staged = self.staged
+        if staged.dependencies.gap(size):
+            return False
+        steps = staged.dependencies.slice(syms=[size], known=frozenset(staged.live))
+        syms = [size, *(sym for step in steps for sym in step.reads)]
+        return all(staged.sizes.code(fact) is not None for sym in syms for fact in input_facts(sym))

@@ -1,0 +1,94 @@
+"""What a parent needs to know of a class: the sizes it takes, and the shapes it returns."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass, field
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.program import Guard
+from nnx_codemod.analysis.symbols import Input, Sym, Value
+from nnx_codemod.analysis.values import Arguments
+
+#: In place of a method's name, marks the `Input` that stands for the result of calling a field.
+FIELD_CALL = "<field>"
+
+
+@dataclass(eq=False)
+class SizeArgument:
+    """A keyword argument that the constructor gains."""
+
+    name: str
+    #: For each method that gives it: the fact about that method's inputs which it equals.
+    sources: dict[str, Sym]
+    is_optional: bool = False
+
+
+@dataclass(eq=False)
+class Outlet(Sym):
+    """One size of a method's result."""
+
+    #: In terms of fields and inputs alone, if it can be written so.
+    closed: Sym
+    #: As the class's own `__init__` can compute it, if it can.
+    inner: Sym | None
+    #: The attribute that holds it, once some parent reads it.
+    name: str = ""
+    #: Whether it is a list, with the last size of each array of a sequence.
+    is_list: bool = False
+
+
+@dataclass(frozen=True)
+class FieldCall:
+    """A call of the module that a field holds."""
+
+    entry: str
+    field: str
+    method: str
+    arguments: Arguments
+    result: Input
+    guards: tuple[Guard, ...]
+    in_loop: bool
+
+
+@dataclass(frozen=True)
+class MethodSummary:
+    node: ast.FunctionDef
+    result: Value
+    ranks: dict[Input, int]
+    arrays: frozenset[Input]
+    integral: frozenset[Input]
+    field_calls: tuple[FieldCall, ...]
+
+
+@dataclass(eq=False)
+class Summary:
+    cls: ModuleClass
+    sizes: list[SizeArgument] = field(default_factory=list)
+    methods: dict[str, MethodSummary] = field(default_factory=dict)
+    outlets: list[Outlet] = field(default_factory=list)
+    #: Fields that `__call__` accepts too, and those that it could.
+    call_fields: frozenset[str] = frozenset()
+    possible_call_fields: frozenset[str] = frozenset()
+    module_fields: frozenset[str] = frozenset()
+    #: The attributes that it reads from the module in each field.
+    field_attributes: dict[str, set[str]] = field(default_factory=dict)
+    #: Attributes from `setup`: parameters, plain values, and children (with their summaries, or their weights' names).
+    weights: frozenset[str] = frozenset()
+    constants: frozenset[str] = frozenset()
+    children: dict[str, Summary | tuple[str, ...]] = field(default_factory=dict)
+    #: The attribute behind each of Linen's names, for parameters and children from `setup`.
+    attributes: dict[str, str] = field(default_factory=dict)
+    #: Whether nothing in it, however deep, waits for a first call.
+    is_eager: bool = True
+    #: The collections that it has besides `params`, and the streams that it draws from.
+    collections: frozenset[str] = frozenset()
+    has_variables: bool = True
+    draws_keys: bool = False
+    sows: bool = False
+
+    def holder_of(self, path: tuple[str, ...]) -> Summary | None:
+        summary: Summary | tuple[str, ...] | None = self
+        for name in path:
+            summary = summary.children.get(name) if isinstance(summary, Summary) else None
+        return summary if isinstance(summary, Summary) else None

@@ -1,0 +1,226 @@
+"""Writes `__init__`: its parameters, the lines that store the fields, and the rest of its body."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import re
+from dataclasses import dataclass
+
+from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.summary import SizeArgument
+from nnx_codemod.analysis.symbols import Library, Query, Span
+from nnx_codemod.emit.code import Renderer
+from nnx_codemod.emit.layout import Statement, flattened, lines_of
+from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.project.file import is_docstring
+from nnx_codemod.rules.linen_names import stored_name
+
+_CONTAINERS = re.compile(r"(?i)sequence|list|tuple|dict|mapping|iterable")
+
+
+@dataclass
+class Constructor:
+    staged: Staged
+    output: FileOutput
+    body: list[Statement]
+
+    @property
+    def cls(self) -> ModuleClass:
+        return self.staged.cls
+
+    def _parameters(self) -> list[Statement]:
+        render = Renderer(self.output, self.cls.node)
+        by_position, by_keyword = [Statement("self")], [Statement("*")]
+        for name, spec in self.cls.fields.items():
+            if spec.is_argument:
+                annotation = self._annotation(spec)
+                default = render(self.staged.defaults[name]) if name in self.staged.defaults else ""
+                code = f"{name}: {annotation}" if annotation else name
+                code += (f" = {default}" if annotation else f"={default}") if default else ""
+                (by_keyword if spec.keyword_only else by_position).append(self._with_comments(code, spec))
+        by_keyword += [Statement(_size_parameter(argument)) for argument in self.staged.sizes.arguments]
+        return [*by_position, *by_keyword, Statement(f"rngs: {render(Library('flax.nnx.Rngs'))}")]
+
+    def _annotation(self, spec: FieldSpec) -> str:
+        if spec.annotation is None:
+            return ""
+        if spec.file is self.cls.file:
+            return (
+                " ".join(self.output.edits.text_of(spec.annotation).split())
+                if "#" not in spec.file.source(spec.annotation)
+                else ast.unparse(spec.annotation)
+            )
+        index = self.cls.index
+        names = {node.id for node in ast.walk(spec.annotation) if isinstance(node, ast.Name)}
+        is_shared = all(
+            index.resolve_name(n, spec.file.scope) == index.resolve_name(n, self.cls.file.scope)
+            for n in names
+        )
+        return ast.unparse(spec.annotation) if is_shared else ""
+
+    def _with_comments(self, code: str, spec: FieldSpec) -> Statement:
+        node, file = spec.node, self.cls.file
+        if not isinstance(node, ast.stmt) or node not in self.cls.node.body:
+            return Statement(code)
+        above = [line for line in file.lines_above(node) if line]
+        following = self.cls.node.body[self.cls.node.body.index(node) + 1 :][:1]
+        if following and is_docstring(following[0]):
+            description = inspect.cleandoc(ast.literal_eval(following[0].value))  # type: ignore[attr-defined]
+            above += [f"# {line}".rstrip() for line in description.split("\n")]
+        return Statement(code, above, file.comment_after(node))
+
+    def _storing(self, names: list[str]) -> list[Statement]:
+        render, lines = Renderer(self.output, self.cls.node), []
+        for name in names:
+            spec, value = self.cls.fields[name], name
+            if not spec.is_argument:
+                if name not in self.staged.defaults:
+                    continue
+                value = render(self.staged.defaults[name])
+            elif conversion := _as_tuple(self.cls, name):
+                lines.append(f"{name} = {conversion}")
+            annotation = ast.unparse(spec.annotation) if spec.annotation else ""
+            default = spec.default or spec.default_factory
+            if default and any(
+                held.kind == "instance" for held in self.staged.m.flows.of(default, spec.file)
+            ):
+                lines.append(f"{name} = {render(Library('nnx_runtime.LinenToNNX.of'))}({name}, rngs=rngs)")
+            holds_data = (
+                name in self.staged.summary.module_fields
+                or re.search(r"Array|ndarray", annotation)
+                and "Callable" not in annotation
+            )
+            if holds_data and _CONTAINERS.search(annotation) and not annotation.startswith("Callable"):
+                is_list = (
+                    re.match(r"(\w+\.)?(Sequence|[Ll]ist|[Tt]uple)\[", annotation)
+                    and "None" not in annotation
+                )
+                is_list = (
+                    is_list
+                    and name in self.staged.summary.module_fields
+                    and not _CONTAINERS.search(annotation.partition("[")[2])
+                )
+                value = f"{render(Library('flax.nnx.List' if is_list else 'flax.nnx.data'))}({value})"
+            lines.append(f"self.{stored_name(name)} = {value}")
+        return [Statement(line) for line in lines]
+
+    def text(self, base: Constructor | None, indent: str, docstring: str, *, is_needed: bool) -> str | None:
+        """The whole method, or `None` if the inherited one is the same."""
+        formatter, parameters = self.output.formatter, self._parameters()
+        inner = indent + formatter.unit
+        body = self._on_top_of(base) if base else None
+        if base and body is not None and len(body) == 1 and not self.cls.own_fields and not is_needed:
+            if [a.name for a in self.staged.sizes.arguments] == [a.name for a in base.staged.sizes.arguments]:
+                return None
+        if body is None:
+            stored = self._storing(list(self.cls.fields))
+            if (
+                stored
+                and self.body
+                and self.body[0].above[:1] != [""]
+                and any("" in s.above for s in self.body)
+            ):
+                self.body[0].above.insert(0, "")
+            body = stored + self.body
+        header = f"def __init__({', '.join(parameter.code for parameter in parameters)}):"
+        if (
+            any(p.above or p.comment for p in parameters)
+            or "\n" in header
+            or not formatter.fits(header, indent)
+        ):
+            hanging = indent + ("\t" if formatter.unit == "\t" else "    ")
+            lines = [f"{indent}def __init__("]
+            for parameter in parameters:
+                lines += [hanging + line for line in parameter.above]
+                lines.append(
+                    formatter.indented(formatter.parameter(parameter.code, hanging), hanging)
+                    + f",{parameter.comment}"
+                )
+            lines.append(f"{indent}):")
+        else:
+            lines = [indent + header]
+        lines += [inner + docstring] if docstring else []
+        return "\n".join(lines + lines_of(body or [Statement("pass")] * (not docstring), formatter, inner))
+
+    def _on_top_of(self, base: Constructor) -> list[Statement] | None:
+        """The body as a call of the base's constructor and what follows, if the base does just the first part."""
+        inherited, rest = flattened(base.body), self.body[len(base.body) :]
+        if flattened(self.body[: len(base.body)]) != inherited:
+            return None
+        sizes = [argument.name for argument in base.staged.sizes.arguments]
+        variables = {
+            name
+            for code in inherited
+            for name in re.findall(r"(?<![\w.])(\w+)(?=,| =| in )", code.partition("(")[0])
+        }
+        if any(
+            re.search(rf"(?<![\w.]){name}\b(?!=)", code) for name in variables for code in flattened(rest)
+        ):
+            return None
+        if not set(sizes) <= {argument.name for argument in self.staged.sizes.arguments}:
+            return None
+        shared = [name for name, spec in base.cls.fields.items() if spec.is_argument]
+        if any(not self.cls.fields[name].is_argument for name in shared) or any(
+            not s.is_argument and n in self.cls.own_fields for n, s in base.cls.fields.items()
+        ):
+            return None
+        arguments = [
+            name if name in base.cls.positional_fields else f"{name}={name}"
+            for name in sorted(shared, key=lambda n: n not in base.cls.positional_fields)
+        ]
+        arguments += [f"{name}={name}" for name in (*sizes, "rngs")]
+        own = self._storing([name for name in self.cls.fields if name not in base.cls.fields])
+        call = [Statement(f"super().__init__({', '.join(arguments)})")]
+        return (
+            [*own, *call, *rest]
+            if any("self." in code.partition("=")[2] for code in inherited)
+            else [*call, *own, *rest]
+        )
+
+
+def _size_parameter(argument: SizeArgument) -> str:
+    fact = next(iter(argument.sources.values()))
+    if isinstance(fact, Query) and fact.kind in ("given", "dtype"):
+        return (
+            f"{argument.name}: bool = False"
+            if fact.kind == "given"
+            else argument.name + "=None" * argument.is_optional
+        )
+    kind = "tuple[int, ...]" if isinstance(fact, Span) else "int"
+    return f"{argument.name}: {kind}" + " | None = None" * argument.is_optional
+
+
+def _as_tuple(cls: ModuleClass, name: str) -> str | None:
+    """Linen turns a list into a tuple, which matters where the field is added to or compared with one."""
+    for member in cls.lineage:
+        for node in member.file.mentions.get(name, ()):
+            if (
+                isinstance(node, ast.Attribute)
+                and ast.unparse(node.value) == "self"
+                and member.node in member.file.ancestors(node)
+            ):
+                user = member.file.parent(node)
+                user = (
+                    member.file.parent(user)
+                    if isinstance(user, ast.Subscript) and isinstance(user.slice, ast.Slice)
+                    else user
+                )
+                is_sum = isinstance(user, ast.BinOp) and isinstance(user.op, ast.Add)
+                is_test = isinstance(user, ast.Compare) and isinstance(user.ops[0], ast.Eq | ast.NotEq)
+                others = (
+                    [ast.unparse(part) for part in ast.iter_child_nodes(user)]
+                    if user and (is_sum or is_test)
+                    else []
+                )
+                is_type_test = (
+                    isinstance(user, ast.Call)
+                    and ast.unparse(user.func) == "isinstance"
+                    and ast.unparse(user.args[-1]) == "tuple"
+                )
+                if is_type_test or any(
+                    re.fullmatch(r"\(.*,.*\)|.*\.shape(\[.*:.*\])?", code) for code in others
+                ):
+                    return f"tuple({name}) if isinstance({name}, list) else {name}"
+    return None

@@ -1,0 +1,226 @@
+"""Rewrites a family of classes: headers, fields, constructors, methods and migration data."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.eligibility import is_protocol
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.emit.constructor import Constructor
+from nnx_codemod.emit.init_body import InitBody
+from nnx_codemod.emit.layout import Statement, lines_of
+from nnx_codemod.emit.methods import SETUP_METHODS, MethodEditor
+from nnx_codemod.emit.migration_data import MigrationData, sites_that_need_slots
+from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.emit.slots import Slots
+from nnx_codemod.project.file import File, is_docstring
+from nnx_codemod.rules.linen_names import RENAMED, linen_name
+
+_MODULE_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase")
+
+
+def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
+    """Returns the functions outside the classes that were changed with them."""
+    slots = Slots(family, set().union(*map(sites_that_need_slots, family)))
+    for staged in family:
+        respell_linen(staged.cls.node, outputs[staged.cls.file])
+    editor = MethodEditor(family, slots, outputs)
+    removed = editor.write()
+    for function, file in editor.helpers.items():
+        respell_linen(function, outputs[file])
+    constructors: dict[ModuleClass, tuple[Constructor, list[str]]] = {}
+    for staged in family:
+        cls, output = staged.cls, outputs[staged.cls.file]
+        data = MigrationData(staged, slots, output)
+        moved = {node for node in removed if cls.node in cls.file.ancestors(node)} | {
+            n for n in removed if getattr(n, "name", "") in SETUP_METHODS
+        }
+        constructor = Constructor(
+            staged, output, InitBody(staged, slots, output, data.recorded, moved).statements()
+        )
+        facts = data.statements()
+        constructors[cls] = (constructor, facts)
+        base, base_facts = (
+            constructors.get(cls.lineage[1], (None, [])) if len(cls.lineage) > 1 else (None, [])
+        )
+        _write_class(
+            cls,
+            output,
+            constructor,
+            base,
+            facts if facts != base_facts or base is None else None,
+            facts,
+            removed,
+        )
+    return editor.helpers
+
+
+def respell_linen(root: ast.AST, output: FileOutput) -> None:
+    """`nn.relu` as `nnx.relu`, and the like."""
+    file, pending = output.file, [root]
+    for node in pending:
+        name = (
+            linen_name(output.index.external_name(node, file))
+            if isinstance(node, ast.Name | ast.Attribute)
+            else ""
+        )
+        twin = "flax.nnx.Module" if name == "Module" else RENAMED.get(name)
+        is_imported = (
+            not isinstance(node, ast.Name)
+            or any(isinstance(b.node, ast.alias) for b in file.scope_of(node).lookup(node.id))
+            if twin
+            else False
+        )
+        if twin and is_imported and isinstance(getattr(node, "ctx", None), ast.Load):
+            output.edits.replace_span(*file.span(node), lambda twin=twin: output.imports.spell(twin))  # type: ignore[misc]
+            if not isinstance(file.statement_of(node), ast.ClassDef | ast.FunctionDef):
+                output.edits.touch(node)
+        else:
+            pending += ast.iter_child_nodes(node)
+
+
+def _write_header(cls: ModuleClass, output: FileOutput) -> None:
+    node, file = cls.node, cls.file
+    dropped = {mixin.node for mixin in cls.bases if is_protocol(mixin)}
+    parts, is_changed = [], False
+    for base in node.bases:
+        plain = base.value if isinstance(base, ast.Subscript) else base
+        if getattr(cls.index.resolve(plain, file), "node", None) in dropped:
+            is_changed = True
+        elif cls.index.external_name(base, file) in _MODULE_BASES:
+            parts.append(output.imports.spell("flax.nnx.Module"))
+            output.edits.replace_span(*file.span(base), parts[-1], outermost=True)
+        else:
+            parts.append(file.source(base))
+    if is_changed or node.keywords:
+        everything = [*node.bases, *node.keywords]
+        output.edits.replace_span(
+            file.span(everything[0])[0], file.span(everything[-1])[1], ", ".join(parts), outermost=True
+        )
+
+
+def _write_class(
+    cls: ModuleClass,
+    output: FileOutput,
+    constructor: Constructor,
+    base: Constructor | None,
+    changed_facts: list[str] | None,
+    facts: list[str],
+    removed: set[ast.stmt],
+) -> None:
+    node, file, edits, formatter = cls.node, cls.file, output.edits, output.formatter
+    _write_header(cls, output)
+    for method in (s for s in node.body if isinstance(s, ast.FunctionDef)):
+        for decorator, name in zip(method.decorator_list, cls.decorators(method)):
+            if linen_name(name):
+                edits.replace_span(
+                    file.line_starts[decorator.lineno - 1], file.line_starts[decorator.end_lineno or 0], ""
+                )
+    declarations = _declarations(cls)
+    gone = [s for s in node.body if s in declarations or s in removed]
+    is_inline = node.body[0].lineno == node.lineno
+    indent = file.indent(node) + formatter.unit if is_inline else file.indent(node.body[0])
+    setup = cls.own_methods.get("setup")
+    docstring = file.source(setup.body[0]) if setup and is_docstring(setup.body[0]) else ""
+    _keep_comments(constructor, [s for s in removed if node in file.ancestors(s)], declarations, file)
+    text = constructor.text(base, indent, docstring, is_needed=changed_facts is not None)
+    kept = [s for s in node.body if s not in gone and not (text and _is_placeholder(s))]
+    head = next((i for i, s in enumerate(kept) if isinstance(s, ast.FunctionDef)), len(kept))
+    if text is None:
+        for statement in gone if kept else gone[1:]:
+            edits.remove(statement, with_comments=True)
+        if gone and not kept:
+            edits.replace_span(
+                file.line_starts[file.first_line(gone[0]) - 1], file.span(gone[0])[1], f"{indent}pass"
+            )
+        return
+    if is_inline:
+        edits.replace_span(
+            file.text.rindex(":", 0, file.span(node.body[0])[0]) + 1, file.span(node.body[-1])[1], ""
+        )
+    for statement in (s for s in node.body if s not in kept and not is_inline):
+        edits.remove(statement, with_comments=True)
+    above = [indent + line for line in (file.lines_above(setup) if setup else []) if line]
+    text = "\n".join([*above, text]) + "\n"
+    if head:
+        offset, text = file.line_starts[kept[head - 1].end_lineno or 0], "\n" + text
+    else:
+        first = node.body[0]
+        offset = file.line_starts[
+            (
+                (first.end_lineno or 0)
+                if is_inline
+                else file.first_line(first) - 1 - len(file.lines_above(first))
+            )
+        ]
+    if head < len(kept) and "" not in file.lines_above(kept[head])[:1]:
+        text += "\n"
+    edits.replace_span(offset, offset, text)
+    if facts:
+        end = file.line_starts[_last_line(node, file)]
+        edits.replace_span(
+            end,
+            end,
+            "\n" + "\n".join(lines_of([Statement(code) for code in facts], formatter, indent)) + "\n",
+        )
+
+
+def _last_line(node: ast.ClassDef, file: File) -> int:
+    """The end of a class, comments that are indented into it included."""
+    last = line = node.end_lineno or 0
+    while line < len(file.lines) and (
+        not (text := file.lines[line]).strip() or re.match(rf"{file.indent(node)}\s+#", text)
+    ):
+        line += 1
+        last = line if text.strip() else last
+    return last
+
+
+def _is_placeholder(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Pass) or ast.unparse(statement) == "..."
+
+
+def _declarations(cls: ModuleClass) -> set[ast.stmt]:
+    """The statements that declare fields, with the strings that describe them."""
+    found: set[ast.stmt] = set()
+    previous = None
+    for statement in cls.node.body:
+        is_field = isinstance(statement, ast.AnnAssign) and "ClassVar" not in ast.unparse(
+            statement.annotation
+        )
+        if is_field or (
+            is_docstring(statement) and isinstance(previous, ast.AnnAssign) and previous in found
+        ):
+            found.add(statement)
+        previous = statement
+    return found
+
+
+def _keep_comments(
+    constructor: Constructor, removed: list[ast.stmt], declarations: set[ast.stmt], file: File
+) -> None:
+    """A comment whose statement has no counterpart in `__init__` still goes there."""
+    written = "\n".join(lines_of(constructor.body, constructor.output.formatter, ""))
+    anchors = [
+        site.anchor
+        for site in constructor.staged.sites
+        if not site.in_setup and constructor.cls.node in site.anchor_frame.file.ancestors(site.anchor)
+    ]
+    lost: dict[str, None] = {}
+    for node in sorted([*removed, *anchors], key=file.span):
+        start, end = file.span(node)
+        if isinstance(node, ast.stmt):
+            start = file.line_starts[
+                file.first_line(node)
+                - 1
+                - len(file.lines_above(node)) * (getattr(node, "name", "") != "setup")
+            ]
+            end = file.line_starts[node.end_lineno or 0]
+        lost |= dict.fromkeys(
+            comment for comment in file.comments_between(start, end) if comment not in written
+        )
+    if lost:
+        constructor.body[:1] = constructor.body[:1] or [Statement("pass")]
+        constructor.body[0].above[:0] = list(lost)

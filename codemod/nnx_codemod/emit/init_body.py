@@ -1,0 +1,399 @@
+"""Writes the statements of `__init__` that build the layers."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from nnx_codemod.analysis.dependencies import settled, written
+from nnx_codemod.analysis.interpreter.module_api import stream
+from nnx_codemod.analysis.linen_order import name_code
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.program import Assign, Block, Carry, If, Line, Loop, Step, With, owners
+from nnx_codemod.analysis.schedule import schedule
+from nnx_codemod.analysis.site import InputDtype, Member, Site
+from nnx_codemod.analysis.size_arguments import source_of
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.symbols import (
+    ATOM,
+    Const,
+    Field,
+    Global,
+    Library,
+    Op,
+    Query,
+    Sym,
+    Var,
+    negated,
+)
+from nnx_codemod.emit.code import Rendered, Renderer
+from nnx_codemod.emit.layout import Statement, folded
+from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.emit.slots import Slots, is_unconditional, snake_case
+from nnx_codemod.emit.variable_names import VariableNames
+from nnx_codemod.project.file import File
+
+_LONGEST_INLINED = 9
+
+
+class InitBody(Renderer):
+    def __init__(
+        self,
+        staged: Staged,
+        slots: Slots,
+        output: FileOutput,
+        recorded: dict[Site, str],
+        moved: set[ast.stmt],
+    ):
+        super().__init__(output, staged.cls.node)
+        self.staged = staged
+        self.slots = slots
+        self.recorded = recorded
+        #: Statements that the methods no longer have, whose comments therefore come here.
+        self.moved = moved
+        self.commented: set[ast.stmt] = set()
+        self.exports = [(o.name, o.inner) for o in staged.summary.outlets if o.name and o.inner is not None]
+        dependencies = staged.dependencies
+        names = [code for site in recorded if (code := name_code(site))]
+        self.live = staged.live | dependencies.slice(syms=[*(inner for _, inner in self.exports), *names])
+        self.sites = {site.step: site for site in staged.sites if site.step in self.live}
+        self.parameters = {
+            *staged.cls.fields,
+            *(argument.name for argument in staged.sizes.arguments),
+            "rngs",
+            "self",
+        }
+        self.inlined: dict[Var, Sym] = {}
+        self._choose_inlined()
+        self.order = {
+            block: [step for step in steps if not (isinstance(step, Assign) and step.target in self.inlined)]
+            for block, steps in schedule(dependencies, self.live).items()
+        }
+        self._name_variables()
+        self.preludes: dict[Step, dict[str, None]] = defaultdict(dict)
+        self._plan_preludes()
+
+    def _later_reads(self) -> Iterator[Sym]:
+        """What is read by lines that are not steps of the program."""
+        yield from (inner for _, inner in self.exports)
+        for site in self.sites.values():
+            slot = self.slots.of.get(site)
+            yield from site.settings.values()
+            yield from [site.ref] * 2 * (bool(site.settings) or (site in self.recorded and site.in_setup))
+            if site in self.recorded and (code := name_code(site)):
+                yield code
+            if slot and slot.levels and (not slot.is_list or site in self.recorded):
+                yield from (level.index for level in site.levels)
+
+    def _choose_inlined(self) -> None:
+        """A variable that we made up and that is read once is written where it is read."""
+        dependencies = self.staged.dependencies
+        counts: Counter[Sym] = Counter(
+            part for sym in self._later_reads() for part in written(sym) if isinstance(part, Var)
+        )
+        readers: dict[Sym, Step] = {}
+        for step in self.live:
+            for part in dependencies.parts(step):
+                if isinstance(part, Var) and part not in step.writes:
+                    counts[part] += 1
+                    readers[part] = step
+                elif isinstance(part, Op) and part.name == "needs":
+                    counts.update(part.args)
+        self.reads = counts
+        for step in self.live:
+            if isinstance(step, Assign) and len(dependencies.writers[var := step.target]) == 1:
+                site, value = self.sites.get(step), settled(step.value)
+                if isinstance(value, Field) and var.name == value.name and not self._is_assigned_again(var):
+                    self.inlined[var] = value  # `features = self.features`
+                elif (
+                    var.generated
+                    and counts[var] == 1
+                    and site not in self.slots.of
+                    and var.definition is not None
+                    or (site and var.generated and counts[var] == 1 and site not in self.slots.of)
+                ):
+                    reader = readers.get(var)
+                    is_short = (
+                        site is not None
+                        or len(dependencies.parts(step)) <= _LONGEST_INLINED
+                        or isinstance(reader, Carry)
+                        or reader is None
+                    )
+                    if is_short and set(_loops_round(reader, var)) <= set(_loops_round(step, var)):
+                        self.inlined[var] = step.value
+
+    def _is_assigned_again(self, var: Var) -> bool:
+        return any(other.name == var.name and other is not var for step in self.live for other in step.writes)
+
+    def _variables_in(self, sym: Sym) -> Iterator[Var]:
+        for part in written(sym):
+            if isinstance(part, Var):
+                yield from self._variables_in(self.inlined[part]) if part in self.inlined else [part]
+
+    def _name_variables(self) -> None:
+        wishes: dict[Var, str] = {}
+        for site in self.sites.values():
+            slot = self.slots.of.get(site)
+            if slot or site.ref.generated:
+                noun = (
+                    site.rule.noun
+                    if site.rule
+                    else snake_case(site.label).rpartition("_")[2] if site.child else site.kind
+                )
+                wishes[site.ref] = (
+                    noun if slot is None else slot.singular if slot.levels else f"self.{slot.name}"
+                )
+        parts = [part for step in self.live for part in self.staged.dependencies.parts(step)]
+        outer = {part.name for part in parts if isinstance(part, Global)} | {
+            "nnx",
+            "nn",
+            "jax",
+            "jnp",
+            "math",
+            "partial",
+        }
+        own = {
+            var.name
+            for step in self.live
+            for var in step.writes
+            if not var.generated and var not in self.inlined and step.keep
+        }
+        #: Fields whose names `setup` uses for variables of its own.
+        self.hidden = own & set(self.staged.cls.fields)
+        extra = Block()
+        extra.add(Line(Op("arguments", tuple(self._later_reads()))))
+        self.names = VariableNames(
+            {**self.order, extra: extra.steps},
+            self._variables_in,
+            wishes,
+            (self.parameters | outer) - self.hidden,
+        )
+        ending = Line(Op("arguments", tuple(inner for _, inner in self.exports)))
+        program = self.staged.m.program
+        self.order.setdefault(program, []).append(ending)
+        self.names.use_order(self.order)
+        self.names.settle(program)
+        self.order[program].remove(ending)
+
+    def _plan_preludes(self) -> None:
+        for site in self.sites.values():
+            if slot := self.slots.of.get(site):
+                top = [site.step, *owners(site.step)][-1]
+                top = top.final if isinstance(top, Loop) else top
+                empty = (
+                    f"{self(Library('flax.nnx.List'))}()"
+                    if slot.is_list
+                    else f"{self(Library('flax.nnx.data'))}({{}})"
+                )
+                if slot.levels:
+                    self.preludes[top][f"self.{slot.name} = {empty}"] = None
+                    if site in self.recorded:
+                        self.preludes[top][f"self.{self.recorded[site]} = {{}}"] = None
+                elif slot.route and not is_unconditional(slot, 0):
+                    self.preludes[top][f"self.{slot.name} = {self(Library('flax.nnx.data'))}(None)"] = None
+
+    def name(self, spelling: str) -> str:
+        if (root := spelling.partition(".")[0]) in self.parameters:
+            message = f"its field `{root}` would hide the global of that name in `__init__`"
+            raise Unsupported("name-clash", message, self.staged.cls.node, self.staged.cls.file)
+        return spelling
+
+    def member(self, member: Member) -> str:
+        return self.slots.members[member]
+
+    def render(self, sym: Sym) -> Rendered:
+        if source_of(sym):
+            code = self.staged.sizes.code(sym)
+            assert code is not None, f"no argument for {sym}"
+            return self.render(code)
+        if isinstance(sym, Var):
+            return self.render(settled(self.inlined[sym])) if sym in self.inlined else (self.names[sym], ATOM)
+        if (
+            isinstance(sym, Field)
+            and sym.name not in self.hidden
+            and self.staged.cls.fields[sym.name].is_argument
+        ):
+            return sym.name, ATOM
+        if isinstance(sym, InputDtype):
+            return self.render(
+                Library(
+                    "jax.numpy.int32" if sym.source in self.staged.m.found.integral else "jax.numpy.float32"
+                )
+            )
+        return super().render(sym)
+
+    def inverse(self, test: Sym) -> Sym | None:
+        code = self.staged.sizes.code(test) if isinstance(test, Query) else None
+        return negated(code) if isinstance(code, Op) else None
+
+    def statements(self) -> list[Statement]:
+        body = folded(self._block(self.staged.m.program))
+        declared: set[str] = set()
+        for statement in list(body):  # a container that several loops fill is made once
+            if statement.code in declared:
+                body.remove(statement)
+            elif any(statement.code in lines for lines in self.preludes.values()):
+                declared.add(statement.code)
+        data = self(Library("flax.nnx.data"))
+        late = (self.slots.of[site].name for site in self.staged.sites if site.is_late)
+        body += [Statement(f"self.{name} = {data}(None)") for name in dict.fromkeys(late)]
+        body += [
+            Statement(f"self.{self.member(m)} = {code}")
+            for m in self.staged.m.found.members
+            if (code := self._member_value(m))
+        ]
+        return body + [Statement(f"self.{name} = {self(inner)}") for name, inner in self.exports]
+
+    def _member_value(self, member: Member) -> str:
+        if member.kind == "stream":
+            return (
+                f"{self(stream(Field(member.key[1]) if member.key[0] == 'field' else member.key[1]))}.fork()"
+            )
+        if member.kind == "flag" and member.key[0] == "has_rng":
+            return f"{self(Const(member.key[1]))} in rngs"
+        if member.kind == "keys":
+            return (
+                f"tuple(getattr(self, {self(Const(member.key[0][5:]))}, ()))"
+                if self._is_conditional(member.key[0])
+                else f"tuple({member.key[0]})"
+            )
+        is_on = member.key[0] == "is_mutable_collection" and member.key[1] != "intermediates"
+        return "" if member.kind == "state" else str(is_on)
+
+    def _is_conditional(self, attribute: str) -> bool:
+        top = self.order.get(self.staged.m.program, [])
+        return not any(var.name == attribute for step in top for var in step.writes)
+
+    def _block(self, block: Block) -> list[Statement]:
+        statements: list[Statement] = []
+        for step in self.order.get(block, ()):
+            written_here = [Statement(line) for line in self.preludes.get(step, ())] + self._step(step)
+            if written_here and step.origin:
+                self._add_comments(written_here, *step.origin)
+            statements += written_here
+        return statements
+
+    def _add_comments(self, statements: list[Statement], origin: ast.stmt, file: File) -> None:
+        function = next((n for n in file.ancestors(origin) if isinstance(n, ast.FunctionDef)), None)
+        is_ours = origin in self.moved or function in self.moved
+        if is_ours and origin not in self.commented:
+            self.commented.add(origin)
+            above = file.lines_above(origin)
+            is_elif = file.source(origin).startswith("elif")
+            statements[0].above = [
+                line for line in above if line or (getattr(function, "name", "") == "setup" and not is_elif)
+            ]
+            if not hasattr(origin, "body"):
+                statements[-1 if statements[-1].body is None else 0].comment = file.comment_after(origin)
+
+    def _copy(self, var: Var, value: Sym) -> list[Statement]:
+        name, code = self.names[var], self(value)
+        return [Statement(f"{name} = {code}")] if name != code else []
+
+    def _step(self, step: Step) -> list[Statement]:
+        if isinstance(step, Assign):
+            return (
+                self._construction(self.sites[step])
+                if step in self.sites
+                else self._copy(step.target, step.value)
+            )
+        if isinstance(step, Line):
+            copies = [line for new, old in step.updates for line in self._copy(new, old)]
+            return [*copies, Statement(self(step.code), is_verbatim=step.is_verbatim)]
+        if isinstance(step, If):
+            return self._if(step)
+        if isinstance(step, With):
+            return [Statement(f"with {self(step.context)}:", body=self._block(step.body))]
+        assert isinstance(step, Loop)
+        return self._loop(step)
+
+    def _construction(self, site: Site) -> list[Statement]:
+        slot, name, code = self.slots.of.get(site), self.names[site.ref], self(site.step.value)
+        is_direct = slot is not None and bool(slot.levels) and not self.reads[site.ref]
+        lines = [] if is_direct else [f"{name} = {code}"]
+        lines += [f"{name}.{attribute} = {self(value)}" for attribute, value in site.settings.items()]
+        indices = (
+            [self(level.index) for level in site.levels]
+            if slot and (not slot.is_list or site in self.recorded)
+            else []
+        )
+        if slot and slot.levels:
+            value = code if is_direct else name
+            outer = "".join(f".setdefault({index}, {{}})" for index in indices[:-1])
+            lines.append(
+                f"self.{slot.name}.append({value})"
+                if slot.is_list
+                else f"self.{slot.name}{outer}[{indices[-1]}] = {value}"
+            )
+        if site in self.recorded:
+            owner = name if site.in_setup else "self"
+            key = f"[{', '.join(indices)}]" if indices else ""
+            lines.append(f"{owner}.{self.recorded[site]}{key} = {self(name_code(site) or Const(None))}")
+        return [Statement(line) for line in lines]
+
+    def _if(self, step: If) -> list[Statement]:
+        then, otherwise = self._block(step.then), self._block(step.otherwise)
+        if not then:
+            return [Statement(f"if {self(negated(step.test))}:", body=otherwise)] if otherwise else []
+        statements = [Statement(f"if {self(step.test)}:", body=then)]
+        if len(then) == 1 and then[0].code.startswith("raise ") and not otherwise:
+            return statements
+        is_chain = (
+            otherwise
+            and otherwise[0].code.startswith("if ")
+            and all(s.code.startswith(("elif ", "else:")) for s in otherwise[1:])
+        )
+        if is_chain:
+            otherwise[0].code = "el" + otherwise[0].code
+            return statements + otherwise
+        return statements + ([Statement("else:", body=otherwise)] if otherwise else [])
+
+    def _loop(self, loop: Loop) -> list[Statement]:
+        carries = [step for step in self.order.get(loop.carries, ()) if isinstance(step, Carry)]
+        before = [
+            line
+            for carry in carries
+            if carry.initial is not None
+            for line in self._copy(carry.inside, carry.initial)
+        ]
+        assert loop.target is not None
+        target, iterable = self(loop.target), self(loop.iterable)
+        if loop.index not in loop.targets and self.names.is_read(loop.index):
+            target = (
+                f"{self.names[loop.index]}, {f'({target})' if ',' in target and target[0] != '(' else target}"
+            )
+            iterable = f"enumerate({iterable})"
+        elif loop.target is loop.index and not self.names.is_read(loop.index):
+            target = "_"
+        body = self._block(loop.body)
+        changed = [
+            carry for carry in carries if carry.final is not None and self._copy(carry.inside, carry.final)
+        ]
+        insides = {carry.inside for carry in changed}
+        finals = [carry.final for carry in changed if carry.final is not None]
+        if any(
+            var in insides - {carry.inside}
+            for carry, final in zip(changed, finals)
+            for var in self._variables_in(final)
+        ):
+            left = ", ".join(self.names[carry.inside] for carry in changed)
+            body.append(Statement(f"{left} = {', '.join(map(self, finals))}"))
+        else:
+            body += [
+                line for carry, final in zip(changed, finals) for line in self._copy(carry.inside, final)
+            ]
+        is_ours = loop.is_comprehension or not (loop.origin and self._is_in_setup(*loop.origin))
+        return before + (
+            [Statement(f"for {target} in {iterable}:", body=body, folds=is_ours)] if body else []
+        )
+
+    @staticmethod
+    def _is_in_setup(origin: ast.stmt, file: File) -> bool:
+        return any(getattr(node, "name", "") == "setup" for node in file.ancestors(origin))
+
+
+def _loops_round(step: Step | None, var: Var) -> list[Step]:
+    loops = [owner for owner in owners(step) if isinstance(owner, Loop)] if step else []
+    is_initial = isinstance(step, Carry) and step.initial is not None and var in written(step.initial)
+    return loops[1:] if is_initial else loops

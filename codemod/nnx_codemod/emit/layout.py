@@ -1,0 +1,95 @@
+"""Statements of a generated method, between the analysis and the text."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from nnx_codemod.emit.formatting import Formatter
+
+
+@dataclass
+class Statement:
+    #: Without indentation. That of a compound statement is its header.
+    code: str
+    #: Comment lines, and empty strings for blank ones.
+    above: list[str] = field(default_factory=list)
+    comment: str = ""
+    body: list[Statement] | None = None
+    is_verbatim: bool = False
+    #: For a loop: whether it may be written as a comprehension.
+    folds: bool = False
+
+
+def flattened(statements: list[Statement]) -> list[str]:
+    return [code for statement in statements for code in (statement.code, *flattened(statement.body or []))]
+
+
+def lines_of(statements: list[Statement], formatter: Formatter, indent: str) -> list[str]:
+    lines: list[str] = []
+    for statement in statements:
+        above = [
+            line
+            for i, line in enumerate(statement.above)
+            if line or (i and statement.above[i - 1]) or (not i and lines and lines[-1])
+        ]
+        code = statement.code if statement.is_verbatim else formatter.statement(statement.code, indent)
+        if statement.comment and ("\n" in code or not formatter.fits(code + statement.comment, indent)):
+            above.append(statement.comment.strip())
+        else:
+            code += statement.comment
+        lines += [indent + line if line else "" for line in above]
+        lines.append(formatter.indented(code, indent))
+        if statement.body is not None:
+            lines += lines_of(statement.body or [Statement("pass")], formatter, indent + formatter.unit)
+    return lines
+
+
+def folded(statements: list[Statement]) -> list[Statement]:
+    """Write loops that only fill a list or dict as comprehensions."""
+    result: list[Statement] = []
+    for position, statement in enumerate(statements):
+        statement.body = statement.body and folded(statement.body)
+        previous = result[-1] if result else None
+        if previous and statement.folds and (code := _comprehension(previous.code, statement)):
+            result[-1] = Statement(code, previous.above + statement.above, previous.comment, folds=True)
+        elif (
+            previous
+            and previous.folds
+            and previous.body is None
+            and (code := _stored(previous.code, statement.code, statements[position + 1 :]))
+        ):
+            result[-1] = Statement(code, previous.above + statement.above, statement.comment)
+        else:
+            result.append(statement)
+    return result
+
+
+def _comprehension(start: str, loop: Statement) -> str | None:
+    name, _, empty = start.partition(" = ")
+    clauses, inner = [], loop
+    while inner.body is not None:
+        if (
+            len(inner.body) != 1
+            or inner.body[0].above
+            or inner.body[0].comment
+            or not inner.code.startswith(("for ", "if "))
+        ):
+            return None
+        if inner.code.count(" if ") and not inner.code.startswith("if "):
+            return None
+        clauses.append(inner.code.removesuffix(":"))
+        inner = inner.body[0]
+    if inner.code.startswith(f"{name}.append(") and (empty == "[]" or empty.endswith("List()")):
+        items = f"[{inner.code[len(name) + 8 : -1]} {' '.join(clauses)}]"
+        return f"{name} = {items if empty == '[]' else f'{empty[:-1]}{items})'}"
+    entry = re.fullmatch(rf"(?s){re.escape(name)}\[([^\]=]*)\] = (.*)", inner.code)
+    return f"{name} = {{{entry[1]}: {entry[2]} {' '.join(clauses)}}}" if entry and empty == "{}" else None
+
+
+def _stored(first: str, second: str, rest: list[Statement]) -> str | None:
+    """`xs = [...]` and then `self.xs = nnx.List(xs)` as one statement."""
+    name, _, value = first.partition(" = ")
+    match = re.fullmatch(rf"([\w.]+ = (?:[\w.]+\()?){re.escape(name)}(\)?)", second)
+    is_read_later = any(re.search(rf"(?<![\w.]){re.escape(name)}\b", code) for code in flattened(rest))
+    return f"{match[1]}{value}{match[2]}" if match and name.isidentifier() and not is_read_later else None

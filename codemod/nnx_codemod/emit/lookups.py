@@ -1,0 +1,266 @@
+"""Replaces constructions in methods by look-ups, and gives loops and helpers what those need."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from nnx_codemod.analysis.interpreter.state import Frame
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.site import Level, Site
+from nnx_codemod.analysis.symbols import Query, leaves
+from nnx_codemod.emit.dead_code import Survivors
+from nnx_codemod.emit.output import Outputs
+from nnx_codemod.emit.signatures import add_arguments, add_parameters
+from nnx_codemod.emit.slots import Slot, Slots, is_inline, is_unconditional
+from nnx_codemod.project.file import File
+
+_MOST_ZIPPED = 3
+
+
+@dataclass
+class _LoopPlan:
+    file: File
+    function: ast.AST
+    #: Slots that it runs through instead of what it iterated over, with a variable for each.
+    items: dict[Slot, str] = field(default_factory=dict)
+    index: str = ""
+
+
+class Lookups:
+    def __init__(self, slots: Slots, outputs: Outputs, survivors: Survivors):
+        self.slots = slots
+        self.outputs = outputs
+        self.survivors = survivors
+        self.loops: dict[ast.AST, _LoopPlan] = {}
+        #: For each helper, a parameter for each layer that it is handed.
+        self.parameters: dict[ast.AST, dict[object, str]] = defaultdict(dict)
+        self.helper_files: dict[ast.AST, File] = {}
+        self._handed: dict[ast.Call, tuple[Frame, dict[str, str]]] = {}
+        self._names: dict[ast.AST, set[str]] = {}
+        self.used = [slot for slot in slots.all if not is_inline(slot.site)]
+        for slot in self.used:
+            site = slot.site
+            kept = [node for name in site.call_fields if site.lazy and (node := site.fields[name].node)]
+            if len({(each.call_fields if each.lazy else (), each.is_late) for _, each in slot.sites}) > 1:
+                raise _problem(site, "one line builds layers that need different arguments with each call")
+            survivors.replaced[site.anchor] = [site.anchor] if site.is_late else list(kept)
+
+    def local_name(self, function: ast.AST, *wishes: str) -> str:
+        taken = self._names.setdefault(
+            function, {getattr(n, "id", None) or getattr(n, "arg", None) or "" for n in ast.walk(function)}
+        )
+        name = next(w for w in (*wishes, *(f"{wishes[-1]}_{n}" for n in range(2, 999))) if w not in taken)
+        taken.add(name)
+        return name
+
+    def plan_loops(self) -> None:
+        """Where a loop's variables only served to build layers, let it run through those layers."""
+        by_loop: dict[ast.AST, list[Slot]] = defaultdict(list)
+        for slot in self.used:
+            for level in slot.levels:
+                if not level.is_regular:
+                    raise _problem(slot.site, "it is built in a loop whose iterations cannot be numbered")
+                self.loops.setdefault(level.node, _LoopPlan(level.frame.file, _outermost(level.frame)))
+                by_loop[level.node].append(slot)
+        for node, slots in by_loop.items():
+            level, plan = next(level for level in slots[0].levels if level.node is node), self.loops[node]
+            lists = [
+                s
+                for s in slots
+                if s.is_list and is_unconditional(s, level.depth) and s.site.anchor_frame is level.frame
+            ]
+            assert isinstance(node, ast.For | ast.comprehension)
+            variables = {n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)} - {_counter(node)}
+            owner = plan.file.parent(node) if isinstance(node, ast.comprehension) else plan.function
+            is_fixed = level.loop is not None and not any(
+                isinstance(part, Query) for part in leaves(level.loop.iterable)
+            )
+            if (
+                0 < len(lists) <= _MOST_ZIPPED
+                and is_fixed
+                and not variables & self.survivors.reads(owner or node)
+            ):
+                self.survivors.replaced[node.iter] = []
+                for slot in lists:
+                    own = _only_name(slot.site)
+                    plan.items[slot] = own or self.local_name(
+                        plan.function, slot.singular, f"{slot.singular}_layer"
+                    )
+
+    def _index(self, level: Level) -> str:
+        plan, node = self.loops[level.node], level.node
+        assert isinstance(node, ast.For | ast.comprehension)
+        if not plan.index:
+            counter = _counter(node)
+            stores = [
+                n
+                for n in ast.walk(node)
+                if isinstance(n, ast.Name) and n.id == counter and isinstance(n.ctx, ast.Store)
+            ]
+            plan.index = (
+                counter
+                if counter not in ("", "_") and len(stores) == 1
+                else self.local_name(plan.function, *"ijkmn", "index")
+            )
+        return plan.index
+
+    def _indexed(
+        self, code: str, levels: list[Level], *, may_be_missing: bool = False, is_last: bool = True
+    ) -> str:
+        for position, level in enumerate(levels):
+            default = "" if is_last and position == len(levels) - 1 else ", {}"
+            code += f".get({self._index(level)}{default})" if may_be_missing else f"[{self._index(level)}]"
+        return code
+
+    def _reference(self, slot: Slot) -> str:
+        """The layer as the code at its anchor can write it, after arranging for helpers to be handed it."""
+        site = slot.site
+        if slot.levels and slot in self.loops[slot.levels[0].node].items:
+            return self.loops[slot.levels[0].node].items[slot]
+        code, levels = f"self.{slot.name}", list(slot.levels)
+        for position, frame in reversed(list(enumerate(slot.route))):
+            if frame.call is None or frame.caller is None:
+                raise _problem(
+                    site, "it is built in a function that is called indirectly, and more than once"
+                )
+            outer = [level for level in levels if level.frame not in slot.route[: position + 1]]
+            levels = levels[len(outer) :]
+            code = self._indexed(
+                code,
+                outer,
+                may_be_missing=not is_unconditional(slot, slot.levels[0].depth if slot.levels else 0),
+                is_last=not levels,
+            )
+            key = (site.anchor, tuple(inner.call for inner in slot.route[:position]))
+            names = self.parameters[frame.node]
+            if key not in names:
+                wish = _helper_name(slot, frame, is_many=bool(levels))
+                names[key] = _only_name(site) * (position == 0 and not levels) or self.local_name(
+                    frame.node, wish, *(f"{wish}{n}" for n in range(2, 20))
+                )
+            self.helper_files[frame.node] = frame.file
+            if not site.is_dead:
+                self._handed.setdefault(frame.call, (frame, {}))[1][names[key]] = code
+            code = names[key]
+        return self._indexed(code, levels)
+
+    def write(self) -> None:
+        for slot in self.used:
+            self._write_lookup(slot, self._reference(slot))
+        for node, plan in self.loops.items():
+            assert isinstance(node, ast.For | ast.comprehension)
+            self._write_header(node, plan)
+        for function, names in self.parameters.items():
+            assert isinstance(function, ast.FunctionDef | ast.Lambda)
+            handed = [given for frame, given in self._handed.values() if frame.node is function]
+            calls = {
+                call for staged in self.slots.family for call in staged.m.found.calls_of.get(function, ())
+            }
+            is_always = len(handed) == len(calls)
+            parameters = [
+                name if is_always and all(name in given for given in handed) else f"{name}=None"
+                for name in names.values()
+            ]
+            add_parameters(self.outputs[self.helper_files[function]], function, parameters)
+        for call, (frame, given) in self._handed.items():
+            assert frame.caller is not None
+            add_arguments(
+                self.outputs[frame.caller.file], call, [f"{name}={code}" for name, code in given.items()]
+            )
+
+    def _write_lookup(self, slot: Slot, code: str) -> None:
+        site, file = slot.site, slot.site.anchor_frame.file
+        edits = self.outputs[file].edits
+        if site.is_late:
+            return
+        code += "[...]" * (site.kind == "param")
+        given = [(name, site.fields[name].node) for name in site.call_fields] if site.lazy else []
+        if given:
+            edits.replace(
+                site.anchor,
+                lambda: f"{code}.with_fields({', '.join(f'{k}={edits.text_of(n)}' for k, n in given if n)})",
+            )
+            return
+        edits.replace(site.anchor, code)
+        name, statement = _only_name(site), file.statement_of(site.anchor)
+        is_attribute = code == f"self.{slot.name}" and site.kind == "layer"
+        if (
+            name
+            and (name == code or is_attribute)
+            and statement not in self.survivors.removed
+            and edits.owns_its_lines(statement)
+        ):
+            self.survivors.removed.add(statement)
+            for node in ast.walk(site.anchor_frame.node) if is_attribute else ():
+                if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
+                    if file.scope_of(node).lookup(name)[0].node is statement.targets[0]:  # type: ignore[attr-defined]
+                        edits.replace(node, code)
+
+    def _write_header(self, node: ast.For | ast.comprehension, plan: _LoopPlan) -> None:
+        edits, counter = self.outputs[plan.file].edits, _counter(node)
+        if plan.items:
+            scope = plan.file.parent(node) if isinstance(node, ast.comprehension) else plan.function
+            index = plan.index or (counter if counter in self.survivors.reads(scope or node) else "")
+            names, sources = ", ".join(plan.items.values()), ", ".join(
+                f"self.{slot.name}" for slot in plan.items
+            )
+            if len(plan.items) > 1:
+                names, sources = f"({names})" if index else names, f"zip({sources})"
+            edits.replace(node.target, f"{index}, {names}" if index else names)
+            edits.replace(node.iter, f"enumerate({sources})" if index else sources)
+        elif plan.index and counter == "_":
+            edits.replace(
+                node.target.elts[0] if isinstance(node.target, ast.Tuple) else node.target, plan.index
+            )
+        elif plan.index and plan.index != counter:
+            old = plan.file.source(node.target)
+            edits.replace(
+                node.target,
+                f"{plan.index}, "
+                + (f"({old})" if isinstance(node.target, ast.Tuple) and old[0] != "(" else old),
+            )
+            edits.replace(node.iter, lambda: f"enumerate({edits.text_of(node.iter)})")
+
+
+def _outermost(frame: Frame) -> ast.AST:
+    return _outermost(frame.closure) if frame.closure else frame.node
+
+
+def _counter(node: ast.For | ast.comprehension) -> str:
+    """The loop's variable that counts from 0, if it has one."""
+    if isinstance(node.iter, ast.Call) and len(node.iter.args) == 1 and not node.iter.keywords:
+        function, target = ast.unparse(node.iter.func), node.target
+        target = (
+            target.elts[0]
+            if function == "enumerate" and isinstance(target, ast.Tuple)
+            else target if function == "range" else node.iter
+        )
+        return target.id if isinstance(target, ast.Name) else ""
+    return ""
+
+
+def _only_name(site: Site) -> str:
+    """The variable that is assigned this layer and nothing else."""
+    file = site.anchor_frame.file
+    statement = file.parent(site.anchor)
+    if (
+        isinstance(statement, ast.Assign)
+        and len(statement.targets) == 1
+        and isinstance(target := statement.targets[0], ast.Name)
+    ):
+        is_plain = site.kind == "layer" and not (site.lazy and site.call_fields)
+        return target.id if is_plain and len(file.scope_of(target).lookup(target.id)) == 1 else ""
+    return ""
+
+
+def _helper_name(slot: Slot, frame: Frame, *, is_many: bool) -> str:
+    name = (slot.name if is_many else slot.singular).rstrip("0123456789_")
+    for outer in slot.route:
+        name = name.removeprefix(getattr(outer.node, "name", "").strip("_") + "_")
+    return name
+
+
+def _problem(site: Site, message: str) -> Unsupported:
+    return Unsupported("unusual-code", message, site.anchor, site.anchor_frame.file)

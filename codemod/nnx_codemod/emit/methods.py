@@ -1,0 +1,383 @@
+"""Edits the methods of a family of classes, and the helpers that they call."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from nnx_codemod.analysis.call_edits import CallEdit, signature
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.eligibility import FUNCTIONAL_API, is_functional
+from nnx_codemod.analysis.problems import Unsupported, quoted
+from nnx_codemod.analysis.site import Member, Site, Source
+from nnx_codemod.analysis.site_code import variable_type
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.symbols import ATOM, Sym, walk
+from nnx_codemod.analysis.values import Each, Seq, Weight, holds, members, options
+from nnx_codemod.emit.code import Renderer
+from nnx_codemod.emit.dead_code import Survivors
+from nnx_codemod.emit.lookups import Lookups
+from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.emit.signatures import add_arguments, add_parameters
+from nnx_codemod.emit.slots import Slots
+from nnx_codemod.project.file import File, is_docstring
+from nnx_codemod.rules.linen_names import MODULE_API, stored_name
+
+K = TypeVar("K", bound=ast.AST)
+V = TypeVar("V")
+
+SETUP_METHODS = ("setup", "__post_init__")
+
+
+class _MethodRenderer(Renderer):
+    def __init__(self, output: FileOutput, anchor: ast.stmt, slots: Slots):
+        super().__init__(output, anchor)
+        self.slots = slots
+
+    def member(self, member: Member) -> str:
+        return self.slots.members[member]
+
+
+class MethodEditor:
+    def __init__(self, family: list[Staged], slots: Slots, outputs: Outputs):
+        self.family = family
+        self.slots = slots
+        self.outputs = outputs
+        self.classes = [staged.cls for staged in family]
+        self.rewrites = _agreed((staged.m.found.rewrites for staged in family), lambda code: code)
+        self.call_edits = _agreed((staged.call_edits for staged in family), signature)
+        self.survivors = Survivors({}, {*self.call_edits, *self.rewrites})
+        self.lookups = Lookups(slots, outputs, self.survivors)
+        self._note_replacements()
+        #: The methods that remain, and the functions outside the classes that are edited too.
+        self.methods = {
+            node: cls for cls in self.classes for node in cls.node.body if isinstance(node, ast.FunctionDef)
+        }
+        self.survivors.removed |= {node for node in self.methods if node.name in SETUP_METHODS}
+        self.helpers = {
+            frame.node: frame.file for slot in slots.all for frame in slot.route if not frame.is_editable
+        }
+
+    def _note_replacements(self) -> None:
+        replaced = self.survivors.replaced
+        for node, (code, _) in self.rewrites.items():
+            replaced.setdefault(node, [part.node for part in walk(code) if isinstance(part, Source)])
+            if isinstance(node, ast.Call) and isinstance(code, Member) or isinstance(node, ast.Attribute):
+                self.survivors.has_effects.discard(node)
+        for node, (edit, _) in self.call_edits.items():
+            if edit.replacement is not None:
+                replaced[node] = [part.node for part in walk(edit.replacement) if isinstance(part, Source)]
+            elif edit.added:
+                replaced[node] = [node, *(value for _, value in edit.added)]
+        for staged in self.family:
+            self.survivors.removed.update(staged.m.found.dropped)
+            self.survivors.has_effects.update(staged.m.found.effectful_calls - set(replaced))
+
+    def write(self) -> set[ast.stmt]:
+        """Make the edits. Returns the statements that are gone."""
+        self._sweep()
+        self.lookups.plan_loops()
+        self._sweep()
+        self._remove_builders()
+        self._check_nothing_is_left()
+        self.lookups.write()
+        for node, (code, file) in self.rewrites.items():
+            self._replace(node, code, file)
+        for node, (edit, file) in self.call_edits.items():
+            self._edit_call(node, edit, file)
+        for staged in self.family:
+            self._write_late_variables(staged)
+            self._write_call_fields(staged)
+            self._write_layer_fields(staged)
+        for method, cls in self.methods.items():
+            if method not in self.survivors.removed:
+                self._edit_attributes(method, cls)
+        for function, file in self._functions():
+            self._remove_statements(function, file)
+        return self.survivors.removed
+
+    def _functions(self) -> list[tuple[ast.AST, File]]:
+        """Methods and helpers, and the functions inside them."""
+        roots = {**{node: cls.file for node, cls in self.methods.items()}, **self.helpers}
+        return [
+            (node, file)
+            for root, file in roots.items()
+            for node in self.survivors.walk(root)
+            if isinstance(node, ast.FunctionDef)
+        ]
+
+    def _sweep(self) -> None:
+        touched = {
+            parent
+            for node in self.survivors.replaced
+            for file in self._files()
+            for parent in file.ancestors(node)
+        }
+        for function, file in reversed(self._functions()):
+            if function in touched and isinstance(function, ast.FunctionDef):
+                self.survivors.sweep(function, file)
+
+    def _files(self) -> set[File]:
+        return {cls.file for cls in self.classes} | set(self.helpers.values())
+
+    def _remove_builders(self) -> None:
+        """A method that only built layers has become part of `__init__`."""
+        builders = {
+            node
+            for staged in self.family
+            for node, only in staged.m.found.builders.items()
+            if only and node in self.methods
+        }
+        builders -= {
+            node for staged in self.family for node, only in staged.m.found.builders.items() if not only
+        }
+        self.survivors.removed |= {node for node in builders if isinstance(node, ast.stmt)}
+        while True:
+            mentioned = {
+                getattr(node, "attr", "") for method in self.methods for node in self.survivors.walk(method)
+            }
+            needed = {
+                node for node in builders if isinstance(node, ast.FunctionDef) and node.name in mentioned
+            }
+            if not needed & self.survivors.removed:
+                return
+            self.survivors.removed -= needed
+
+    def _check_nothing_is_left(self) -> None:
+        """Code that the interpreter never reached may still need a Linen scope."""
+        found = [staged.m.found for staged in self.family]
+        reached, flows = set().union(*(each.calls for each in found)), self.family[0].m.flows
+        late = {site.node.func for staged in self.family for site in staged.sites if site.is_late}
+        roots = {
+            **{node: cls.file for node, cls in self.methods.items() if _is_bound(node, cls)},
+            **self.helpers,
+        }
+        for root, file in roots.items():
+            for node in self.survivors.walk(root):
+                is_own = isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
+                if (
+                    isinstance(node, ast.Attribute)
+                    and is_own
+                    and node.attr in MODULE_API - {"sow"}
+                    and node not in late
+                ):
+                    if not any(node.attr in cls.fields for cls in self.classes):
+                        raise Unsupported(
+                            "module-api",
+                            f"it uses `self.{node.attr}` where it could not be translated",
+                            node,
+                            file,
+                        )
+                if (
+                    isinstance(node, ast.Call)
+                    and node not in reached
+                    and flows.builds_layers(node.func, file)
+                ):
+                    raise Unsupported(
+                        "unusual-code",
+                        f"{quoted(node.func)} is called in code that could not be followed",
+                        node,
+                        file,
+                    )
+        editable = {*self.methods, *self.helpers}
+        for node, (edit, file) in self.call_edits.items():
+            if edit and not editable & set(file.ancestors(node)):
+                raise Unsupported(
+                    "outside-helper",
+                    "a function outside the class calls its layer, and would have to change",
+                    node,
+                    file,
+                )
+
+    def _render(self, node: ast.AST, file: File) -> _MethodRenderer:
+        return _MethodRenderer(self.outputs[file], file.statement_of(node), self.slots)
+
+    def _replace(self, node: ast.AST, code: Sym, file: File) -> None:
+        output, render = self.outputs[file], self._render(node, file)
+        indent, parent = file.indent(file.statement_of(node)), file.parent(node)
+        is_operand = isinstance(parent, ast.BinOp | ast.Compare | ast.Attribute | ast.Subscript)
+        output.edits.replace(
+            node,
+            lambda: output.formatter.indented(render(code, ATOM if is_operand else 0), indent).removeprefix(
+                indent
+            ),
+        )
+
+    def _edit_call(self, node: ast.Call, edit: CallEdit, file: File) -> None:
+        output = self.outputs[file]
+        if edit.replacement is not None:
+            self._replace(node, edit.replacement, file)
+            return
+        for position, name in edit.named:
+            argument = node.args[position]
+            start = file.span(argument)[0]
+            while (
+                file.text[:start].rstrip().endswith("(")
+                and not file.text[:start].rstrip().endswith(",")
+                and position
+            ):
+                start = len(file.text[:start].rstrip()) - 1
+            output.edits.replace_span(start, start, f"{name}=")
+            output.edits.touch(node)
+        for keyword in node.keywords:
+            if new := dict(edit.renamed).get(keyword.arg or ""):
+                start = file.span(keyword)[0]
+                output.edits.replace_span(start, start + len(keyword.arg or ""), new)
+        if edit.added:
+            render = self._render(node, file)
+            add_arguments(
+                output, node, lambda: [f"{name}={render(Source(value))}" for name, value in edit.added]
+            )
+
+    def _write_late_variables(self, staged: Staged) -> None:
+        for site in (site for site in staged.sites if site.is_late and self.slots.of[site].site is site):
+            self._write_late_variable(site, f"self.{self.slots.of[site].name}")
+
+    def _write_late_variable(self, site: Site, attribute: str) -> None:
+        file = site.frame.file
+        output, statement, render = (
+            self.outputs[file],
+            file.statement_of(site.node),
+            self._render(site.node, file),
+        )
+        function, *rest = (given.node for given in site.arguments.positional)
+        kind, unit = render(variable_type(site.collection)), output.formatter.unit
+
+        def allocation() -> str:
+            arguments = [render(Source(node)) for node in rest if node]
+            arguments += [
+                f"{name}={render(Source(given.node))}"
+                for name, given in site.arguments.keywords.items()
+                if given.node
+            ]
+            assert function is not None
+            is_thunk = isinstance(function, ast.Lambda) and not function.args.args
+            value = (
+                render(Source(function.body))
+                if is_thunk and isinstance(function, ast.Lambda)
+                else f"{render(Source(function), ATOM)}({', '.join(arguments)})"
+            )
+            line = output.formatter.statement(f"{attribute} = {kind}({value})", file.indent(statement) + unit)
+            return f"if {attribute} is None:\n{output.formatter.indented(line, unit)}"
+
+        output.edits.insert_before(statement, allocation)
+        output.edits.replace(site.node, attribute)
+        self.survivors.removed.discard(statement)
+        if isinstance(statement, ast.Expr):
+            output.edits.remove(statement)
+
+    def _write_call_fields(self, staged: Staged) -> None:
+        """A field that parents only know at call time can be given with the call too."""
+        names = sorted(staged.summary.call_fields)
+        if not names:
+            return
+        method, output = staged.cls.own_methods["__call__"], self.outputs[staged.cls.file]
+        add_parameters(output, method, [f"{name}=None" for name in names])
+        first = next(s for s in method.body if not is_docstring(s))
+        lines = [f"{name} = self.{stored_name(name)} if {name} is None else {name}" for name in names]
+        output.edits.insert_before(
+            first,
+            "\n".join(output.formatter.statement(line, staged.cls.file.indent(first)) for line in lines),
+            above_comments=True,
+        )
+
+    def _write_layer_fields(self, staged: Staged) -> None:
+        for node, file, site, name in staged.m.found.layer_fields:
+            if site.rule and not site.lazy and (new := site.rule.renamed.get(name)):
+                end = file.span(node)[1]
+                self.outputs[file].edits.replace_span(end - len(name), end, new)
+
+    def _edit_attributes(self, method: ast.FunctionDef, cls: ModuleClass) -> None:
+        output = self.outputs[cls.file]
+        related = [staged for staged in self.family if cls in staged.cls.lineage]
+        for node in ast.walk(method):
+            if not isinstance(node, ast.Attribute) or getattr(node.value, "id", "") != "self":
+                continue
+            if node.attr in FUNCTIONAL_API and is_functional(method):
+                output.edits.replace(node.value, f"{output.adapter}.like(self)")
+            elif method.name == "__call__" and any(
+                node.attr in staged.summary.call_fields for staged in related
+            ):
+                output.edits.replace(node, node.attr)
+            elif stored_name(node.attr) != node.attr and any(
+                node.attr in staged.cls.fields for staged in related
+            ):
+                output.edits.replace(node, f"self.{stored_name(node.attr)}")
+            elif code := _weight_read(node, related, output):
+                output.edits.replace(node, code)
+
+    def _remove_statements(self, function: ast.AST, file: File) -> None:
+        edits, removed = self.outputs[file].edits, self.survivors.removed
+        pending = [function]
+        for owner in pending:
+            for block in (getattr(owner, "body", []), getattr(owner, "orelse", [])):
+                gone = [statement for statement in block if statement in removed]
+                pending += [s for s in block if s not in removed and not isinstance(s, ast.FunctionDef)]
+                if gone and len(gone) == len(block):
+                    if block is not getattr(owner, "body", None):
+                        end = file.line_starts[owner.body[-1].end_lineno]  # type: ignore[attr-defined]
+                        edits.replace_span(end, file.line_starts[block[-1].end_lineno], "")
+                        continue
+                    edits.replace(gone.pop(), "pass")
+                is_leading = True
+                for statement in block:
+                    if statement in gone:
+                        following = block[block.index(statement) + 1 :][:1]
+                        above = file.lines_above(statement)
+                        has_gap = following and file.lines_above(following[0])[:1] == [""]
+                        edits.remove(
+                            statement,
+                            with_comments=True,
+                            keep_blank=not has_gap and not is_leading and "" in above,
+                        )
+                        if is_leading and has_gap and following[0] not in gone:
+                            edits.remove_blank_lines_above(following[0])
+                    else:
+                        is_leading = False
+
+
+def _is_bound(method: ast.FunctionDef, cls: ModuleClass) -> bool:
+    return not is_functional(method) and not {"staticmethod", "classmethod"} & set(cls.decorators(method))
+
+
+def _weight_read(node: ast.Attribute, related: list[Staged], output: FileOutput) -> str | None:
+    """A parameter from `setup` is an `nnx.Param` now, which has to be unwrapped."""
+    values = [
+        value
+        for staged in related
+        if (value := staged.m.attributes.get(f"self.{node.attr}")) and holds(value, Weight)
+    ]
+    file = output.file
+    parent, code = file.parent(node), f"self.{node.attr}"
+    if not values or (isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot)):
+        return None
+    kinds = [option for value in values for option in options(value)]
+    if any(isinstance(kind, Seq) and kind.kind != "dict" for kind in kinds):
+        if not all(isinstance(m, Weight | Each) or m is kind for kind in kinds for m in members(kind)):
+            raise Unsupported("unusual-code", f"`{code}` mixes parameters with other things", node, file)
+        return f"[weight[...] for weight in {code}]"
+    if any(holds(kind, Weight) and not isinstance(kind, Weight) for kind in kinds):
+        return f"{{name: weight[...] for name, weight in {code}.items()}}"
+    is_certain = all(staged.m.found.certain_weights.get(node, True) for staged in related) and any(
+        node in staged.m.found.certain_weights for staged in related
+    )
+    if isinstance(parent, ast.Subscript) and parent.value is node:
+        return None
+    return (
+        f"{code}[...]"
+        if is_certain or all(isinstance(kind, Weight) for kind in kinds)
+        else f"({code}[...] if isinstance({code}, {output.imports.spell('flax.nnx.Param')}) else {code})"
+    )
+
+
+def _agreed(tables: Iterable[dict[K, tuple[V, File]]], key: Callable[[V], object]) -> dict[K, tuple[V, File]]:
+    """The edits that the classes of a family ask of the methods that they share."""
+    merged: dict[K, tuple[V, File]] = {}
+    for table in tables:
+        for node, (edit, file) in table.items():
+            if key(merged.setdefault(node, (edit, file))[0]) != key(edit):
+                raise Unsupported(
+                    "family", "classes that share this line need it changed in different ways", node, file
+                )
+    return merged

@@ -1,0 +1,373 @@
+"""The facts that `nnx_runtime` needs about a class; see `docs/migration-data.md`."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nnx_codemod.analysis import lifting, linen_order
+from nnx_codemod.analysis.interpreter.lifts import SCAN
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.site import Site
+from nnx_codemod.analysis.size_arguments import describe
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.symbols import ATOM, Sym, Value, Var, expanded, unalias, walk
+from nnx_codemod.analysis.values import Choice, Each, Layer, Map, Seq, Variable, Weight
+from nnx_codemod.emit.code import Rendered, Renderer
+from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.emit.slots import Slots, is_inline
+from nnx_codemod.rules.linen_names import stored_name
+
+_LETTERS = "ijklmnpqrs"
+
+
+@dataclass(frozen=True)
+class Item:
+    """A step into a container: one of its items for each iteration of `loop`, or just some item if that is `None`."""
+
+    loop: object
+
+
+Place = tuple[str | Item, ...]
+
+
+def places(value: Value, place: Place = ()) -> Iterator[tuple[Place, Site]]:
+    """Where in a value each layer or variable is, leaving out what layers hold."""
+    if isinstance(value, Layer | Weight | Variable) and not getattr(value, "path", ()):
+        yield place, value.site.real
+    elif isinstance(value, Choice):
+        yield from itertools.chain(places(value.then, place), places(value.otherwise, place))
+    elif isinstance(value, Map):
+        for key, held in value.entries:
+            yield from places(held, (*place, f"[{key!r}]"))
+    elif isinstance(value, Seq):
+        is_regular = len(value.items) == 1 and value.kind != "dict"
+        for position, item in enumerate(value.items):
+            loop = (
+                item.loop.final
+                if isinstance(item, Each) and item.loop and not item.guard and is_regular
+                else None
+            )
+            while isinstance(item, Each):
+                loop, item = loop if not isinstance(item.item, Each) else None, item.item
+            yield from places(item, (*place, f"[{position}]" if value.is_fixed else Item(loop)))
+
+
+def held_by(site: Site) -> Iterator[tuple[Place, Site]]:
+    for name, given in site.fields.items():
+        attribute = site.rule.holds.get(name, name) if site.rule else stored_name(name)
+        yield from (
+            (p, inner) for p, inner in places(given.value, (f".{attribute}",)) if inner.holder is site
+        )
+
+
+def sites_that_need_slots(staged: Staged) -> set[Site]:
+    """A layer that is built as an argument needs no attribute if its place in the receiver can be named."""
+    inline: set[Site] = set()
+    for holder in staged.sites:
+        held = [(place, site) for place, site in held_by(holder) if is_inline(site)]
+        if _is_plain_sequence(holder):
+            inline.update(site for _, site in held)
+        else:
+            inline.update(
+                site
+                for place, site in held
+                if all(isinstance(step, str) for step in place) and linen_order.has_closed_name(site)
+            )
+    return set(staged.sites) - inline
+
+
+def _is_plain_sequence(holder: Site) -> bool:
+    """Whether it is a Sequential whose layers Linen numbered in the order in which they stand."""
+    held = [site for _, site in held_by(holder)]
+    simple = all(
+        is_inline(s)
+        and s.name is None
+        and not s.lifts
+        and not list(held_by(s))
+        and "Attention" not in s.label
+        and "Optimized" not in s.label
+        for s in held
+    )
+    everything = (
+        [site for _, site in places(holder.fields["layers"].value)] if "layers" in holder.fields else []
+    )
+    return (
+        holder.label == "Sequential"
+        and holder.rule is not None
+        and len(held) > 1
+        and simple
+        and everything == held
+    )
+
+
+class _NameRenderer(Renderer):
+    def __init__(self, output: FileOutput, anchor: ast.stmt, letters: dict[Sym, str]):
+        super().__init__(output, anchor)
+        self.letters = letters
+
+    def render(self, sym: Sym) -> Rendered:
+        return (self.letters[sym], ATOM) if isinstance(sym, Var) else super().render(sym)
+
+
+class MigrationData:
+    def __init__(self, staged: Staged, slots: Slots, output: FileOutput):
+        self.staged = staged
+        self.slots = slots
+        self.output = output
+        self.string = output.formatter.string
+        #: Names that `__init__` has to record, with the attribute for them; for a layer of `setup`, on the layer itself.
+        self.recorded: dict[Site, str] = {}
+        self._entries: list[tuple[Place, list[Site]]] = []
+        self._collect_setup()
+        self._collect_compact()
+        self._names = self._write_names()
+
+    def _collect_setup(self) -> None:
+        """Linen names a layer after the first attribute that it is stored in."""
+        seen: dict[Site, Place] = {}
+        steps = {
+            step.target.name: i
+            for i, step in reversed(list(enumerate(self.staged.dependencies.steps)))
+            if hasattr(step, "target") and isinstance(step.target, Var)
+        }
+        found: dict[Place, list[Site]] = {}
+
+        def visit(pairs: Iterator[tuple[Place, Site]], prefix: Place) -> None:
+            for place, site in pairs:
+                place = (*prefix, *place)
+                if site.is_absorbed:
+                    continue
+                if seen.setdefault(site, place) == place:
+                    found.setdefault(place, []).append(site)
+                    visit(((p, s) for p, s in held_by(site) if not s.is_stored), place)
+                elif len(place) == 1 or not any(isinstance(step, str) and step[0] == "." for step in place):
+                    found.setdefault(place, [])
+
+        for name, value in sorted(self.staged.m.attributes.items(), key=lambda pair: steps.get(pair[0], 0)):
+            visit(places(value), (name.removeprefix("self."),))
+        self._entries += [
+            (place, sites)
+            for place, sites in found.items()
+            if not sites or any(s.name or s.shares_scope for s in sites)
+        ]
+        self._setup_places = seen
+        for site in self.staged.sites:
+            if (
+                site.in_setup
+                and site not in seen
+                and not site.is_absorbed
+                and (site.kind != "layer" or site.step in self.staged.live)
+            ):
+                raise Unsupported(
+                    "unusual-code",
+                    "`setup` makes something that it does not store",
+                    site.anchor,
+                    site.anchor_frame.file,
+                )
+
+    def _place(self, site: Site) -> Place:
+        if site in self.slots.of:
+            return (self.slots.of[site].name, *(Item(level.node) for level in site.levels))
+        assert site.holder is not None
+        if _is_plain_sequence(site.holder):
+            return (*self._place(site.holder), ".layers", Item(site.holder))
+        return (
+            *self._place(site.holder),
+            *next(place for place, inner in held_by(site.holder) if inner is site),
+        )
+
+    def _collect_compact(self) -> None:
+        found: dict[Place, list[Site]] = {}
+        for site in self.staged.sites:
+            if not site.in_setup and not site.is_dead:
+                found.setdefault(self._place(site), []).append(site)
+        self._entries += found.items()
+
+    def _write_names(self) -> dict[str, str]:
+        names: dict[str, str] = {}
+        previous: list[tuple[object, str]] = []
+        for place, sites in self._entries:
+            current: list[tuple[object, str]] = []
+            for depth, item in enumerate(step for step in place if isinstance(step, Item)):
+                is_same = (
+                    item.loop is not None
+                    and depth < len(previous)
+                    and previous[: depth + 1] == [*current, (item.loop, previous[depth][1])]
+                )
+                avoid = {letter for _, letter in (*current, *previous[depth : depth + 1])}
+                current.append(
+                    previous[depth] if is_same else (item.loop, next(c for c in _LETTERS if c not in avoid))
+                )
+            letters = iter(letter for _, letter in current)
+            key = "".join(step if isinstance(step, str) else f"[{next(letters)}]" for step in place)
+            value = self._value(key, sites, current)
+            default = key + "".join(f"_{{{letter}}}" for _, letter in current)
+            if value != self.string(re.sub(r"\[\w\]", "", default)) or "." in key:
+                names[self.string(key)] = value
+                previous = current
+        return names
+
+    def _value(self, key: str, sites: list[Site], loops: list[tuple[object, str]]) -> str:
+        if not sites:
+            return "None"
+        values = {self._name(site, loops) for site in sites}
+        if len(values) == 1 and None not in values:
+            return values.pop() or ""
+        if not sites[0].in_setup and all(site.name is None and not site.shares_scope for site in sites):
+            if all(not lifting.mapping_lift(s) or s.lazy for s in sites) and not any(
+                s.rule and s.rule.twin.rpartition(".")[2] != s.label and "Dense" not in s.label and not s.lazy
+                for s in sites
+            ):
+                return self.string("*_#")
+        site, letters = sites[0], ", ".join(["self", *(letter for _, letter in loops)])
+        if site.in_setup and all(each.kind == "layer" for each in sites) and "." not in key:
+            self.recorded |= {each: "linen_name" for each in sites if each.name}
+            if all(each.name for each in sites):
+                return f"lambda {letters}: self.{key}.linen_name"
+            default = self.string(re.sub(r"\[(\w)\]", r"_{\1}", key))
+            return f"lambda {letters}: getattr(self.{key}, {self.string('linen_name')}, {'f' * bool(loops)}{default})"
+        if site.in_setup or site not in self.slots.of or not all(each.name for each in sites):
+            raise Unsupported(
+                "automatic-names",
+                "Linen's name for this cannot be expressed",
+                site.anchor,
+                site.anchor_frame.file,
+            )
+        slot = self.slots.of[site]
+        attribute = self.slots.name_record(slot)
+        self.recorded |= dict.fromkeys(sites, attribute)
+        index = ", ".join(letter for _, letter in loops)
+        return f"lambda {letters}: self.{attribute}" + (f"[{index}]" if loops else "")
+
+    def _name(self, site: Site, loops: list[tuple[object, str]]) -> str | None:
+        code = linen_order.name_code(site)
+        if site.shares_scope:
+            return self.string("")
+        if code is None:
+            return None if site.in_setup else self.string(f"{linen_order.prefix(site)}_#")
+        letters = {
+            unalias(level.index): letter
+            for level in site.levels
+            for loop, letter in loops
+            if loop is (level.loop.final if site.in_setup and level.loop else level.node)
+        }
+        if not linen_order.has_closed_name(site) or any(
+            isinstance(p, Var) and p not in letters for p in walk(expanded(code))
+        ):
+            return None
+        expression = _NameRenderer(self.output, self.staged.cls.node, letters)(expanded(code))
+        template = _template(ast.parse(f"({expression})", mode="eval").body)
+        if template and not re.search(r"[#*]|^\.\.\.$", template):
+            return self.string(template)
+        return f"lambda {', '.join(['self', *(letter for _, letter in loops)])}: {expression}"
+
+    def statements(self) -> list[str]:
+        staged, string = self.staged, self.string
+        compact = [
+            (site, slot.name)
+            for site in staged.sites
+            if (slot := self.slots.of.get(site)) and not site.is_dead
+        ]
+        named = [
+            *compact,
+            *((site, str(place[0])) for site, place in self._setup_places.items() if site.lifts),
+        ]
+        flags = {}
+        for member in staged.m.found.members:
+            if member.kind in ("flag", "sown"):
+                question, *subject = (
+                    member.key if member.kind == "flag" else ("is_mutable_collection", *member.key)
+                )
+                inner = "'" if self.output.formatter.quote == '"' else '"'
+                flags[self.slots.members[member]] = (
+                    f"{question}({''.join(inner + s + inner for s in subject)})"
+                )
+        tables = {
+            "linen_state": {name: site.collection for site, name in compact if site.is_late},
+            "linen_flags": flags,
+            "linen_fields": {
+                name: stored_name(name) for name in staged.cls.fields if stored_name(name) != name
+            },
+            "linen_lifts": {
+                name: "scan" if lift.transform == SCAN else "vmap"
+                for site, name in named
+                if (lift := lifting.mapping_lift(site)) and not site.lazy
+            },
+        }
+        dicts = {"linen_names": self._names, "linen_sizes": self._sizes()}
+        dicts |= {
+            name: {string(key): string(value) for key, value in table.items()}
+            for name, table in tables.items()
+        }
+        lines = [
+            f"{name} = {{{', '.join(f'{k}: {v}' for k, v in entries.items())}}}"
+            for name, entries in dicts.items()
+            if entries
+        ]
+        on_use = list(
+            dict.fromkeys(
+                string(name)
+                for site, name in compact
+                if site.kind != "layer" and not site.is_late and self._is_on_use(site)
+            )
+        )
+        return lines + ([f"linen_on_use = ({', '.join(on_use)}{',' * (len(on_use) == 1)})"] if on_use else [])
+
+    def _is_on_use(self, site: Site) -> bool:
+        """Whether the module can run without reaching it."""
+        return len(self.staged.m.results) > 1 or any(not guard.staged for guard in site.guards)
+
+    def _sizes(self) -> dict[str, str]:
+        sizes = {}
+        for argument in self.staged.sizes.arguments:
+            sources = [
+                describe(fact) if method == "__call__" else f"{method}: {describe(fact)}"
+                for method, fact in argument.sources.items()
+            ]
+            sizes[argument.name] = sources
+        first = self.staged.cls.method("__call__")
+        inputs = [arg.arg for arg in (*first[0].args.posonlyargs, *first[0].args.args)][1:2] if first else []
+        if inputs and sizes == {"in_features": [f"{inputs[0]}.shape[-1]"]}:
+            return {}
+        written = {
+            self.string(name): [self.string(source) for source in sources] for name, sources in sizes.items()
+        }
+        return {
+            name: sources[0] if len(sources) == 1 else f"({', '.join(sources)})"
+            for name, sources in written.items()
+        }
+
+
+def _template(node: ast.expr) -> str | None:
+    """A name as a string for `str.format`, if it is simple enough."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value.replace("{", "{{").replace("}", "}}")
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "str" and len(node.args) == 1:
+        return _template(node.args[0])
+    if isinstance(node, ast.FormattedValue):
+        spec = _template(node.format_spec) if node.format_spec else ""
+        inner = _template(node.value)
+        is_plain = (
+            inner
+            and inner[0] == "{"
+            and inner.count("{") == 1
+            and node.conversion == -1
+            and spec is not None
+            and "{" not in spec
+        )
+        return (f"{inner[:-1]}:{spec}}}" if spec else inner) if is_plain and inner else None
+    if re.fullmatch(r"[a-z]|self(\.\w+)+", ast.unparse(node)):
+        return f"{{{ast.unparse(node)}}}"
+    parts = node.values if isinstance(node, ast.JoinedStr) else []
+    if (
+        isinstance(node, ast.BinOp)
+        and isinstance(node.op, ast.Add)
+        and any(isinstance(getattr(p, "value", 0), str) for p in (node.left, node.right))
+    ):
+        parts = [node.left, node.right]
+    pieces = [_template(part) for part in parts]
+    return "".join(piece or "" for piece in pieces) if pieces and None not in pieces else None

@@ -1,0 +1,67 @@
+"""Everything that is being written into one file."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.symbols import Global
+from nnx_codemod.emit.edits import Edits
+from nnx_codemod.emit.formatting import Formatter
+from nnx_codemod.emit.helpers import Helpers
+from nnx_codemod.emit.imports import Imports
+from nnx_codemod.project.file import File
+from nnx_codemod.project.index import External, Index, Package
+
+
+class FileOutput:
+    def __init__(self, file: File, index: Index, is_nnx: Callable[[ModuleClass], bool]):
+        self.file = file
+        self.index = index
+        self.is_nnx = is_nnx
+        self.formatter = Formatter(file, index.sources.style(file.path))
+        self.edits = Edits(file, self.formatter)
+        self.imports = Imports(index, self.edits)
+        self.helpers = Helpers(self)
+
+    @property
+    def adapter(self) -> str:
+        return self.imports.spell("nnx_runtime.NNXToLinen")
+
+    def spell(self, dotted: str, user: ast.stmt) -> str:
+        return self.helpers.spell(dotted, user) if dotted.startswith("<") else self.imports.spell(dotted)
+
+    def spell_global(self, name: Global, user: ast.stmt) -> str:
+        """A name from any file, as this one can write it."""
+        if name.file is self.file:
+            return name.name
+        index, scope = self.index, self.file.scope_of(user)
+        target = index.resolve_name(name.name, name.file.scope)
+        if target is not None and index.resolve_name(name.name, scope) == target:
+            return name.name
+        if isinstance(target, External) and not name.is_built_in:
+            module, _, last = target.name.rpartition(".")
+            return self.imports.existing(target.name) or self.imports.add(module or None, last, name.name)
+        for local, bindings in self.file.scope.bindings.items():
+            if isinstance(bindings[0].node, ast.alias) and isinstance(
+                found := index.resolve_name(local, scope), Package
+            ):
+                if target is not None and index.member(found, name.name) == target:
+                    return f"{local}.{name.name}"
+        if name.name not in name.file.scope.bindings:
+            raise Unsupported(
+                "unusual-code", f"`{name.name}` of {name.file.path.name} cannot be imported", user, self.file
+            )
+        return self.imports.add(index.import_path(name.file, self.file), name.name, name.name)
+
+
+class Outputs(dict[File, FileOutput]):
+    def __init__(self, index: Index, is_nnx: Callable[[ModuleClass], bool]):
+        self.index = index
+        self.is_nnx = is_nnx
+
+    def __missing__(self, file: File) -> FileOutput:
+        self[file] = FileOutput(file, self.index, self.is_nnx)
+        return self[file]

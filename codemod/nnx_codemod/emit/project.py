@@ -1,0 +1,144 @@
+"""Writes all the classes that can be converted, and fixes their users."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.dependencies import written
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.project import Project, internal_error
+from nnx_codemod.analysis.site import Export
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.emit.boundaries import write_boundaries
+from nnx_codemod.emit.check import undefined_names
+from nnx_codemod.emit.family import write_family
+from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.project.file import File
+from nnx_codemod.project.sources import SourceError
+from nnx_codemod.report.model import Reason
+
+Failures = dict[ModuleClass, Reason]
+
+
+def name_exports(everything: list[Staged]) -> None:
+    """Give an attribute to each output size that some parent reads."""
+    owners = {outlet: staged for staged in everything for outlet in staged.summary.outlets}
+    pending = [
+        part
+        for staged in everything
+        for step in staged.dependencies.steps
+        if step in staged.live
+        for part in staged.dependencies.parts(step)
+    ]
+    for part in pending:
+        if isinstance(part, Export) and not part.outlet.name and (staged := owners.get(part.outlet)):
+            outlet = part.outlet
+            attributes = (
+                node.attr
+                for cls in staged.cls.mro
+                for node in ast.walk(cls.node)
+                if isinstance(node, ast.Attribute)
+            )
+            taken = {*staged.cls.fields, *attributes, *(other.name for other in staged.summary.outlets)}
+            wishes = ("skip_features",) * outlet.is_list + (
+                "out_features",
+                "output_features",
+                *(f"out_features_{n}" for n in range(2, 99)),
+            )
+            outlet.name = next(wish for wish in wishes if wish not in taken)
+            assert outlet.inner is not None
+            steps = staged.dependencies.slice(syms=[outlet.inner])
+            pending += [
+                *written(outlet.inner),
+                *(inner for step in steps for inner in staged.dependencies.parts(step)),
+            ]
+
+
+def write_project(project: Project, families: list[list[Staged]]) -> tuple[dict[Path, str], Failures]:
+    """The new texts, which are only good if there are no failures."""
+    classes, failures = project.classes, {}
+    converted = {staged.cls for family in families for staged in family}
+    outputs = Outputs(classes.index, lambda cls: cls in converted or cls.framework == "nnx")
+    write_boundaries(classes, converted, outputs)
+    writers: dict[File, list[ModuleClass]] = defaultdict(list)
+    for family in families:
+        try:
+            helpers = write_family(family, outputs)
+            _check_helpers_are_ours(project, family, helpers)
+        except Unsupported as problem:
+            failures[_culprit(family, problem.reason)] = problem.reason
+        except Exception as error:  # our bug must cost one family, not the run
+            failures[family[0].cls] = internal_error(family[0].cls, error)
+        for staged in family:
+            writers[staged.cls.file].append(staged.cls)
+    texts = {}
+    for file, output in [] if failures else sorted(outputs.items(), key=lambda pair: pair[0].path):
+        try:
+            if (text := _finish(output)) != file.text:
+                texts[file.path] = text
+        except Exception as error:
+            line = getattr(error, "original_line", None)
+            suspects = (
+                writers[file] or [cls for cls in converted if cls.name in file.mentions] or list(converted)
+            )
+            suspects = [cls for cls in suspects if cls.name == line] or suspects
+            failures |= {
+                cls: error.reason if isinstance(error, Unsupported) else internal_error(cls, error)
+                for cls in suspects
+            }
+    return texts, failures
+
+
+class _BadOutput(Exception):
+    def __init__(self, message: str, text: str, line: int):
+        super().__init__(message)
+        headers = re.findall(r"(?m)^\s*class (\w+)", "\n".join(text.split("\n")[:line]))
+        self.original_line = headers[-1] if headers else None
+
+
+def _finish(output: FileOutput) -> str:
+    output.edits.result()  # lets the edits ask for helpers and imports
+    output.helpers.write()
+    try:
+        text = output.imports.finish()
+    except SourceError as error:
+        match = re.search(r"line (\d+)", str(error))
+        raise _BadOutput(
+            f"the output does not parse: {error}", output.edits.result(), int(match[1]) if match else 0
+        ) from None
+    if text != output.file.text:
+        new = undefined_names(
+            File(output.file.path, text, output.index.sources.parse(output.file.path, text))
+        )
+        for name in sorted(new.keys() - undefined_names(output.file).keys() if new else ()):
+            raise _BadOutput(f"`{name}` is undefined in the output", text, new[name])
+    return text
+
+
+def _culprit(family: list[Staged], why: Reason) -> ModuleClass:
+    classes = [staged.cls for staged in family]
+    inside = (
+        c
+        for c in classes
+        if c.file.path == why.path and c.node.lineno <= why.line <= (c.node.end_lineno or 0)
+    )
+    return next(inside, classes[0])
+
+
+def _check_helpers_are_ours(project: Project, family: list[Staged], helpers: dict[ast.AST, File]) -> None:
+    """A function that is now handed its layers is of no use to any other caller."""
+    index = project.classes.index
+    ours = {*helpers, *(staged.cls.node for staged in family)}
+    for function, home in helpers.items():
+        name = getattr(function, "name", "")
+        for file in index.files(index.paths_mentioning([name])) if name else ():
+            for node in file.mentions.get(name, ()):
+                if getattr(index.resolve(node, file), "node", None) is function and not ours & set(
+                    file.ancestors(node)
+                ):
+                    message = f"`{name}` builds its layers, and {file.path.name} line {node.lineno} still uses it as a Linen function"
+                    raise Unsupported("shared-helper", message, function, home)

@@ -1,0 +1,298 @@
+"""The attributes that hold what compact methods used to build in place."""
+
+from __future__ import annotations
+
+import ast
+import keyword
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from nnx_codemod.analysis.interpreter.homes import is_local
+from nnx_codemod.analysis.interpreter.state import Frame
+from nnx_codemod.analysis.linen_order import are_exclusive, name_code
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.site import Level, Member, Site
+from nnx_codemod.analysis.sizing import is_exhaustive
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.symbols import Const, Text, all_of, constant, expanded
+from nnx_codemod.project.file import File
+from nnx_codemod.rules.linen_names import NNX_MODULE_API, stored_name
+
+_VAGUE_NAMES = re.compile(
+    r"_*([a-z]{1,2}\d?|out\w*|hidden\w*|res|result|inputs?|features?|layer|module|net|fn|tmp|feat\w*)_*"
+)
+
+
+@dataclass(eq=False)
+class Slot:
+    sites: list[tuple[Staged, Site]] = field(default_factory=list)
+    #: The calls through which it is handed to a helper, innermost first.
+    route: tuple[Frame, ...] = ()
+    #: What one of its layers is called, and the attribute.
+    singular: str = ""
+    name: str = ""
+    #: In a loop: whether it is an `nnx.List`, rather than a dict by iteration.
+    is_list: bool = False
+    record: str = ""
+
+    @property
+    def site(self) -> Site:
+        return self.sites[0][1]
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return self.site.levels
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"[\W_]+", "_", text, flags=re.ASCII).strip("_")
+    return name if name[:1].isalpha() and not keyword.iskeyword(name) else ""
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def plural(name: str) -> str:
+    return (
+        f"{name}_list"
+        if re.search(r"(s|\d|ed|_in|_out)$", name) or len(name) < 3
+        else name + ("es" if re.search(r"(x|ch|sh)$", name) else "s")
+    )
+
+
+def frames_of(site: Site) -> list[Frame]:
+    """The helpers between the compact method and a site, innermost first."""
+    return [
+        frame
+        for frame in site.anchor_frame.chain()
+        if frame.compact is site.activation and frame is not site.activation
+    ]
+
+
+def is_inline(site: Site) -> bool:
+    """Whether it is built as an argument of another layer, so that the method no longer mentions it."""
+    holder = site.holder
+    return holder is not None and (
+        site.anchor is holder.anchor or holder.anchor in site.anchor_frame.file.ancestors(site.anchor)
+    )
+
+
+class Slots:
+    """Names the attributes of a whole family at once, since its classes share methods."""
+
+    def __init__(self, family: list[Staged], needs_slot: set[Site]):
+        self.family = family
+        self.of: dict[Site, Slot] = {}
+        self.members: dict[Member, str] = {}
+        self._taken = set(NNX_MODULE_API) | {"linen_names", "linen_sizes", "linen_state", "linen_flags"}
+        for cls in {member for staged in family for member in staged.cls.mro}:
+            self._taken |= set(cls.file.scope_in(cls.node).bindings) | set(map(stored_name, cls.fields))
+            attributes = (node for node in ast.walk(cls.node) if isinstance(node, ast.Attribute))
+            self._taken |= {node.attr for node in attributes if getattr(node.value, "id", "") == "self"} - {
+                "param",
+                "variable",
+            }
+        self._taken |= {outlet.name for staged in family for outlet in staged.summary.outlets}
+        sites = [
+            (s, site)
+            for s in family
+            for site in self._in_order(s)
+            if not site.in_setup and site in needs_slot
+        ]
+        passed = _helpers_that_take_layers(sites)
+        slots: dict[object, Slot] = defaultdict(Slot)
+        for staged, site in sites:
+            frames = frames_of(site)
+            count = max((i + 1 for i, frame in enumerate(frames) if frame.node in passed), default=0)
+            route = () if is_inline(site) else tuple(frames[:count])
+            key = (site.anchor, site.node if is_inline(site) else None, tuple(frame.call for frame in route))
+            slot = self.of[site] = slots[key]
+            slot.sites.append((staged, site))
+            slot.route = route
+        self.all = list(slots.values())
+        self._name_slots()
+        self._name_members()
+
+    @staticmethod
+    def _in_order(staged: Staged) -> list[Site]:
+        position = {step: i for i, step in enumerate(staged.dependencies.steps)}
+        return sorted(staged.sites, key=lambda site: position.get(site.step, len(position)))
+
+    def claim(self, *wishes: str) -> str:
+        name = next(
+            w for w in (*wishes, *(f"{wishes[-1]}_{n}" for n in range(2, 9999))) if w and w not in self._taken
+        )
+        self._taken.add(name)
+        return name
+
+    def name_record(self, slot: Slot) -> str:
+        """The attribute in which `__init__` keeps Linen's names for a slot."""
+        slot.record = slot.record or self.claim(
+            f"{slot.singular}_names" if slot.levels else f"{slot.singular}_name"
+        )
+        return slot.record
+
+    def _name_slots(self) -> None:
+        wishes = {slot: _wish(slot) for slot in self.all}
+        counts, numbers = (
+            Counter((wish, bool(s.levels)) for s, (wish, _) in wishes.items()),
+            Counter[object](),
+        )
+        by_wish: dict[str, list[Slot]] = defaultdict(list)
+        for slot in sorted(self.all, key=lambda slot: not wishes[slot][1]):
+            wish, is_given = wishes[slot]
+            slot.is_list = _fits_a_list(slot)
+            twins = by_wish[wish]
+            if (
+                is_given
+                and twins
+                and not slot.levels
+                and all(not t.levels and are_exclusive(t.site, slot.site) for t in twins)
+            ):
+                slot.singular, slot.name = twins[0].singular, twins[0].name
+                twins.append(slot)
+                continue
+            twins.append(slot)
+            numbers[wish, bool(slot.levels)] += 1
+            number = (
+                ""
+                if counts[wish, bool(slot.levels)] == 1
+                else f"{'_' * wish[-1].isdigit()}{numbers[wish, bool(slot.levels)]}"
+            )
+            slot.singular, stem = wish + number, plural(wish) if slot.levels else wish
+            suffix = {"layer": "layers" if slot.levels else "layer"}.get(slot.site.kind, slot.site.kind)
+            slot.name = self.claim(stem + number, f"{wish}{number}_{suffix}")
+
+    def _name_members(self) -> None:
+        for staged in self.family:
+            for member in staged.m.found.members:
+                if member.kind == "state":
+                    self.members[member] = self._variable(staged, member) or self.members.get(member, "")
+                elif member not in self.members:
+                    self.members[member] = self.claim(_member_name(member))
+        for member, name in self.members.items():
+            if not name:
+                cls = self.family[0].cls
+                message = f"it reads the variable `{'/'.join(member.key)}`, which it does not declare"
+                raise Unsupported("module-api", message, cls.node, cls.file)
+
+    def _variable(self, staged: Staged, member: Member) -> str:
+        for site in staged.sites:
+            known = constant(name_code(site))
+            if (
+                site.kind != "layer"
+                and known
+                and (site.collection, known.value) == member.key
+                and not site.levels
+            ):
+                if site.kind == "param" and member.key in staged.m.found.tested_variables:
+                    return ""
+                if site.in_setup and member.key in staged.m.found.tested_variables:
+                    return ""
+                return (
+                    self.of[site].name
+                    if site in self.of
+                    else site.ref.name.removeprefix("self.") * site.ref.name.startswith("self.")
+                )
+        return ""
+
+
+def _member_name(member: Member) -> str:
+    subject = identifier(member.key[-1].removeprefix("self.")) or "custom"
+    if member.kind == "stream":
+        return f"{subject}_rng" if member.key[0] == "name" else "rng_stream"
+    if member.kind == "flag":
+        return {"is_initializing": "initializing", "has_rng": f"has_{subject}_rng"}.get(
+            member.key[0], f"update_{subject}"
+        )
+    return f"collect_{subject}" if member.kind == "sown" else f"{subject}_keys"
+
+
+def _helpers_that_take_layers(sites: list[tuple[Staged, Site]]) -> set[ast.AST]:
+    """A helper can look its layers up on `self` only if it is a method or closure that runs once."""
+    passed: set[ast.AST] = set()
+    callers: dict[tuple[Staged, ast.AST], set[tuple[ast.AST | None, ...]]] = defaultdict(set)
+    for staged, site in sites:
+        frames = [] if is_inline(site) else frames_of(site)
+        for position, frame in enumerate(frames):
+            callers[staged, frame.node].add(tuple(outer.call for outer in frames[position:]))
+            is_in_loop = any(level.frame not in frames[: position + 1] for level in site.levels)
+            sees_self = isinstance(frame.node, ast.Lambda) or frame.closure or frame.arguments.get("self")
+            if not frame.is_editable or not sees_self or is_in_loop or len(callers[staged, frame.node]) > 1:
+                passed.add(frame.node)
+    return passed
+
+
+def _wish(slot: Slot) -> tuple[str, bool]:
+    """A name for one of its layers, and whether the author gave it."""
+    site = slot.site
+    nouns = {_noun(each) for _, each in slot.sites}
+    noun = nouns.pop() if len(nouns) == 1 else "layer"
+    code = name_code(site)
+    code = code and expanded(code)
+    if isinstance(code, Const) and isinstance(code.value, str) and (name := identifier(code.value)):
+        return (name if name.islower() or site.kind != "layer" else snake_case(name)), True
+    if isinstance(code, Text) and isinstance(first := code.pieces[0], str) and first[:1] in "fF":
+        words = re.sub(
+            r"\{[^}]*\}", "_", "".join(piece if isinstance(piece, str) else "" for piece in code.pieces)[1:]
+        )
+        if name := identifier(words):
+            return snake_case(name), True
+    if site.variable and (site.kind != "layer" or not _VAGUE_NAMES.fullmatch(site.variable)):
+        return site.variable.strip("_") or noun, True
+    helper = getattr(slot.route[-1].node, "name", "").strip("_") if slot.route else ""
+    result = helper or _result_name(site.anchor, site.anchor_frame.file)
+    return (f"{result}_{noun}" if result and noun not in result else result or noun), False
+
+
+def _noun(site: Site) -> str:
+    if site.kind != "layer":
+        return "weight" if site.kind == "param" else "state"
+    if site.rule:
+        return site.rule.noun
+    return (
+        re.sub(
+            r"_(cls|class|fn|ctor|factory)$|^(make|create|build|get)_",
+            "",
+            identifier(snake_case(site.label.rpartition(".")[2])),
+        )
+        or "layer"
+    )
+
+
+def _result_name(anchor: ast.Call, file: File) -> str:
+    """`mean` for `mean = nn.Dense(n)(x)`, where that variable means nothing else."""
+    use = file.parent(anchor)
+    statement = file.parent(use) if isinstance(use, ast.Call) and use.func is anchor else None
+    if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
+        is_only = len(file.scope_of(target).lookup(target.id)) == 1
+        return target.id.strip("_").lower() if is_only and not _VAGUE_NAMES.fullmatch(target.id) else ""
+    return ""
+
+
+def _fits_a_list(slot: Slot) -> bool:
+    """Whether each iteration of its one loop builds an item, if any does."""
+    if len(slot.levels) != 1 or (loop := slot.levels[0].loop) is None or slot.route:
+        return False
+    for staged in dict.fromkeys(staged for staged, _ in slot.sites):
+        paths = []
+        for site in (site for owner, site in slot.sites if owner is staged):
+            level = site.levels[0]
+            inner = [guard.test for guard in site.guards[level.depth :] if guard.staged]
+            paths.append(all_of(*(test for test in inner if is_local(staged.m, test, level.loop or loop))))
+        if not is_exhaustive(paths):
+            return False
+    return True
+
+
+def is_unconditional(slot: Slot, depth: int) -> bool:
+    """Whether it is built whenever the guards up to `depth` hold."""
+    staged = slot.sites[0][0]
+    paths = [
+        all_of(*(g.test for g in site.guards[depth:] if g.staged))
+        for owner, site in slot.sites
+        if owner is staged
+    ]
+    return is_exhaustive(paths) and not any(site.is_dead for _, site in slot.sites)

@@ -1,0 +1,91 @@
+"""Multi-head attention, under its three names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from nnx_codemod.analysis.arithmetic import same
+from nnx_codemod.analysis.geometry import rank
+from nnx_codemod.analysis.symbols import FALSE, NONE, Input, Library, Op, Query, Sym, Value, cond, constant
+from nnx_codemod.analysis.values import Choice, as_size
+from nnx_codemod.rules.layers.linear import may_be_narrow
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin, is_given, words
+
+_EXACT = Library("nnx_runtime.exact_attention")
+
+
+def _width(call: LayerCall, value: Value | None, default: Sym) -> Sym:
+    """The width of keys or values, which default to the previous input when they are `None`."""
+    if value is None or constant(value) == NONE:
+        return default
+    if isinstance(value, Choice):
+        return cond(value.test, _width(call, value.then, default), _width(call, value.otherwise, default))
+    if isinstance(value, Input) and call.may_be_none(value):
+        return cond(Query(value, "given"), call.last(value), default)
+    return call.last(value)
+
+
+def _sizes(call: LayerCall) -> dict[str, Sym]:
+    query = call.last()
+    keys = _width(call, call.inputs.get("inputs_k") or call.inputs.get("inputs_kv"), query)
+    if not same(keys, _width(call, call.inputs.get("inputs_v"), keys)):
+        raise NoTwin("its keys and values may differ in width")
+    sizes = {"in_features": query} if same(query, keys) else {"in_features": query, "in_kv_features": keys}
+    if is_given(call.inputs.get("mask")) and (rank(call.shape) or 0) > 3:
+        sizes["attention_fn"] = _EXACT  # NNX's own cannot broadcast a mask over one of several batch axes
+    return sizes
+
+
+def _output(call: LayerCall) -> Value:
+    call.geometry.at_least(call.shape, 2)
+    features = call.fields.get("out_features")
+    if not is_given(features):
+        return call.with_last(call.last())
+    size = as_size(features)
+    return call.with_last(Op("or", (size, call.last())) if call.may_be_none(size) else size)
+
+
+def _adjust(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
+    arguments.setdefault("decode", FALSE)
+    if may_be_narrow(fields) or is_given(fields.get("precision")):
+        arguments["attention_fn"] = _EXACT  # NNX's own rounds differently and ignores `precision`
+        if "normalize_qk" in fields:
+            raise NoTwin("NNX normalises its queries and keys in another dtype")
+
+
+_DOT_PRODUCT = LayerRule(
+    "MultiHeadDotProductAttention",
+    "flax.nnx.MultiHeadAttention",
+    "attention",
+    words(
+        "num_heads dtype param_dtype qkv_features out_features broadcast_dropout dropout_rate deterministic precision "
+        "kernel_init out_kernel_init bias_init out_bias_init use_bias attention_fn decode normalize_qk "
+        "force_fp32_for_softmax qkv_dot_general out_dot_general qkv_dot_general_cls out_dot_general_cls "
+        "qk_attn_weights_einsum_cls attn_weights_value_einsum_cls"
+    ),
+    words("num_heads in_features"),
+    sizes=_sizes,
+    output=_output,
+    inputs=words("inputs_q inputs_k inputs_v"),
+    positional_inputs=3,
+    renamed_inputs={"inputs_kv": "inputs_k"},
+    linen_only=words(
+        "attention_fn force_fp32_for_softmax qkv_dot_general out_dot_general qkv_dot_general_cls out_dot_general_cls "
+        "qk_attn_weights_einsum_cls attn_weights_value_einsum_cls dropout_rng sow_weights"
+    ),
+    flag="deterministic",
+    adjust=_adjust,
+    has_state=True,
+)
+
+RULES = (
+    _DOT_PRODUCT,
+    replace(_DOT_PRODUCT, linen="MultiHeadAttention"),
+    replace(
+        _DOT_PRODUCT,
+        linen="SelfAttention",
+        inputs=words("inputs_q mask deterministic dropout_rng sow_weights"),
+        positional_inputs=1,
+    ),
+)

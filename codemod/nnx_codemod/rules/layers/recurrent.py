@@ -1,0 +1,115 @@
+"""Recurrent cells, and the layers that run them over time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.geometry import unknown_shape
+from nnx_codemod.analysis.symbols import FALSE, NONE, Sym, Value, constant
+from nnx_codemod.analysis.values import Array, Opaque, Seq, as_size
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, words
+
+_GATED = (
+    "features gate_fn activation_fn kernel_init recurrent_kernel_init bias_init dtype param_dtype carry_init"
+)
+
+
+def _cell(name: str, twin: str, noun: str, fields: str = _GATED, carries: int = 1) -> LayerRule:
+    def output(call: LayerCall) -> Value:
+        features = as_size(call.fields.get("features"))
+        state = Array((*unknown_shape(), features))
+        if call.method == "__call__":
+            state = call.with_last(features, value=call.inputs.get("inputs"))
+        carry = Seq((state,) * carries) if carries > 1 else state
+        return Seq((carry, state)) if call.method == "__call__" else carry
+
+    def adjust(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
+        if name == "SimpleCell":
+            arguments.setdefault("dtype", NONE)  # NNX defaults to float32
+
+    return LayerRule(
+        name,
+        twin,
+        noun,
+        words(fields),
+        words("in_features hidden_features"),
+        sizes=lambda call: (
+            {"in_features": call.last(call.inputs.get("inputs"))} if call.method == "__call__" else {}
+        ),
+        output=output,
+        inputs=words("carry inputs"),
+        positional_inputs=2,
+        renamed={"features": "hidden_features"},
+        linen_only=words("carry_init"),
+        adjust=adjust,
+        methods=words("__call__ initialize_carry"),
+    )
+
+
+def _with_carry(call: LayerCall, carry: Value, outputs: Value) -> Value:
+    wanted = constant(call.inputs.get("return_carry") or call.fields.get("return_carry") or FALSE)
+    return Opaque() if wanted is None else Seq((carry, outputs)) if wanted.value else outputs
+
+
+def _rnn_output(call: LayerCall) -> Value:
+    step = Array((*unknown_shape(), call.last()))
+    result = call.invoke(call.fields["cell"], [Opaque(), step])
+    carry, output = (
+        result.items if isinstance(result, Seq) and len(result.items) == 2 else (Opaque(), Opaque())
+    )
+    return _with_carry(call, carry, call.with_last(call.last(output)))
+
+
+def _bidirectional_output(call: LayerCall) -> Value:
+    inputs = [Array(call.shape)]
+    results = [
+        call.invoke(call.fields[name], inputs, return_carry=FALSE) for name in ("forward_rnn", "backward_rnn")
+    ]
+    if "merge_fn" in call.fields:
+        return _with_carry(call, Opaque(), call.invoke(call.fields["merge_fn"], results))
+    return _with_carry(call, Opaque(), call.with_last(arithmetic.add(*map(call.last, results))))
+
+
+RULES = (
+    _cell("LSTMCell", "flax.nnx.LSTMCell", "lstm", carries=2),
+    # NNX's optimized cell fuses the gates, which changes the weight tree and the initial values.
+    _cell("OptimizedLSTMCell", "flax.nnx.LSTMCell", "lstm", carries=2),
+    # NNX's own cell lacks one of Linen's biases.
+    _cell("GRUCell", "nnx_runtime.GRUCell", "gru"),
+    _cell(
+        "SimpleCell",
+        "flax.nnx.SimpleCell",
+        "cell",
+        "features activation_fn kernel_init recurrent_kernel_init bias_init dtype param_dtype carry_init residual",
+    ),
+    LayerRule(
+        "RNN",
+        "flax.nnx.RNN",
+        "rnn",
+        words(
+            "cell time_major return_carry reverse keep_order unroll variable_axes variable_broadcast variable_carry "
+            "split_rngs"
+        ),
+        words("cell"),
+        output=_rnn_output,
+        linen_only=words("variable_axes variable_broadcast variable_carry split_rngs init_key"),
+        holds={"cell": "cell"},
+        needs_sizes=False,
+        takes_rngs=False,
+        has_state=True,
+    ),
+    LayerRule(
+        "Bidirectional",
+        "flax.nnx.Bidirectional",
+        "bidirectional",
+        words("forward_rnn backward_rnn merge_fn time_major return_carry"),
+        words("forward_rnn backward_rnn"),
+        output=_bidirectional_output,
+        linen_only=words("init_key"),
+        holds={"forward_rnn": "forward_rnn", "backward_rnn": "backward_rnn"},
+        needs_sizes=False,
+        takes_rngs=False,
+        has_state=True,
+    ),
+)
