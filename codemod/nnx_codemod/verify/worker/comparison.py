@@ -56,14 +56,14 @@ class _Raised(Mismatch):
 def compare_class(before: Version, after: Version, cases: Sequence[Case], devices: Devices) -> Report:
     report = Report()
     doubts: list[Failure] = []
-    initialized: set[str] = set()
+    done: set[object] = set()
     for original in select(before, cases, report.notes):
         case = original.case
         report.ran = sorted({*report.ran, *original.ran})
         after.reached.clear()
         comparison = _Comparison(original, after, devices, report)
         try:
-            comparison.run(initialized)
+            comparison.run(done)
         except Unusable as why:
             if not (case.inner or original.frozen):
                 report.notes.append(f"{why}, in {case.describe()}")
@@ -99,7 +99,8 @@ class _Comparison:
         #: The converted class and the point under comparison, for finding where a difference starts.
         self._scene: tuple[Converted, Point] | None = None
 
-    def run(self, initialized: set[str]) -> None:
+    def run(self, done: set[object]) -> None:
+        """`done` holds what the class's earlier cases have covered."""
         original = self.original
         with self._in_original():
             try:
@@ -118,15 +119,16 @@ class _Comparison:
             actual = self._compile(converted, None)
             self._compare(converted, expected, actual, point, SCALES)
             self._scene = None
-            if (setting := repr((original.case.fields, original.shapes))) not in initialized:
-                initialized.add(setting)
+            if (setting := repr((original.case.fields, original.shapes))) not in done:
+                done.add(setting)
                 check_initial(initial, functools.cache(converted.initial), original.rewritten)
             placement.check_annotations(original.annotations, converted.annotations(), original.shapes)
             if original.is_random:
                 self._check_fresh_keys(converted, point)
-        if self.devices.axes != () and not original.frozen:
+        if self.devices.axes != () and not original.frozen and original.operations not in done:
             try:
                 self._on_mesh(converted)
+                done.add(original.operations)
             except Unusable as why:
                 self.report.notes.append(f"not run on the mesh: {why}")
             except Mismatch as mismatch:

@@ -10,9 +10,8 @@ from unittest.mock import patch
 
 import jax
 import numpy as np
-from flax import errors, linen, traverse_util
+from flax import linen, traverse_util
 from flax.core import DenyList, Scope, meta
-from flax.core.partial_eval import lazy_init
 from flax.linen import partitioning
 
 from nnx_codemod.verify.cases import Case
@@ -23,7 +22,7 @@ from nnx_codemod.verify.worker.draws import is_weight
 from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.numerics import Arrays, Results, equations, flatten, precision_of
 from nnx_codemod.verify.worker.worlds import World
-from nnx_runtime import boxes
+from nnx_runtime import boxes, deferred
 
 _AXES = "_axes"
 
@@ -119,12 +118,10 @@ class Original:
         """What `init` gives: for a seed, or else with every key pinned."""
         with self.running(), keys.pinned() if seed is None else contextlib.nullcontext():
             key, inputs = jax.random.key(seed or 0), self._builder_inputs()
-            try:
-                # Only the initializers run, one by one, and NNX reuses their compiled code.
-                boxed = lazy_init(self._init)(key, inputs)
-            except errors.LazyInitError:
-                ones = jax.tree.map(_ones, inputs)
-                boxed = jax.jit(functools.partial(self._init))(key, ones)
+            # Only the initializers run, one by one, so NNX reuses their compiled code.
+            boxed = deferred.evaluate_apart(lambda inputs: self._init(key, inputs), [inputs])
+            if boxed is None:  # They depend on the data.
+                boxed = jax.jit(functools.partial(self._init))(key, jax.tree.map(_ones, inputs))
             return jax.device_get(flatten(boxes.bare(self._without_traces(boxed))))
 
     def _builder_inputs(self) -> list[list[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -64,7 +65,7 @@ class Program:
             else:
                 everywhere = NamedSharding(placement.mesh, PartitionSpec())
                 jitted = jax.jit(step, in_shardings=placement.shardings(), out_shardings=everywhere)
-            self._compiled = jitted.lower(like.variables, like.inputs).compile()
+            self._compiled = jitted.lower(like.variables, like.inputs).compile(_quick_options())
 
     def __call__(self, point: Point) -> Results:
         arguments = (point.variables, point.inputs)
@@ -80,6 +81,17 @@ class Program:
     @property
     def temporary_bytes(self) -> int | None:
         return getattr(self._compiled.memory_analysis(), "temp_size_in_bytes", None)
+
+
+@functools.cache
+def _quick_options() -> dict[str, Any]:
+    """Compiling is most of the work. This halves it on a CPU, in the versions of XLA that have the option."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 def _loss(arrays: Arrays) -> jax.Array:
