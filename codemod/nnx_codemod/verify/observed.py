@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from nnx_codemod.report.model import Observed
-from nnx_codemod.report.model import ClassId
+from nnx_codemod.report.model import ClassId, Observed
 from nnx_codemod.verify.cases import Case, Value, load_cases
 
 
