@@ -103,6 +103,9 @@ def test_comments_indent_quotes_and_unused_code_stay(project):
           # Only needed for dropout.
           key = jax.random.fold_in(keys[2], 1)
 
+          # Nothing is copied.
+          alias = variables  # same weights
+
           if x.any():
             same = variables
           return net.apply(variables, x, train=True, rngs={'dropout': key})  # noisy
@@ -127,11 +130,27 @@ def test_comments_indent_quotes_and_unused_code_stay(project):
         "      rngs=nnx.Rngs(streams['params']),",
         "  )  # größe",
         "",
+        "  # Nothing is copied.",
+        "  # same weights",
+        "",
         "  if x.any():",
         "    pass",
         "  return net(x, train=True)  # noisy",
         "",
     ]
+
+
+def test_streams_kept_in_an_attribute(project):
+    project.script("""
+        class Case:
+            def setup(self):
+                self.rngs = {"params": KEY}
+
+            def run(self):
+                print(NNXToLinen(MLP).init(self.rngs, X))
+        """)
+    project.rewrite()
+    assert 'rngs=nnx.Rngs(self.rngs["params"])' in project.read()
 
 
 SIZED = """

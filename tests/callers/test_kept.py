@@ -105,6 +105,8 @@ CASES = {
             "",
             "def build():\n    global params\n    params = NNXToLinen(MLP).init(KEY, X)  # here\nparams = None",
         ),
+    ],
+    "class-as-value": [
         ("", "MODELS = {'mlp': NNXToLinen.of(MLP)}  # here"),
     ],
     "repeated-key": [

@@ -30,7 +30,7 @@ class _Bindings:
     places: dict[tuple[Scope, tuple[str, ...]], tuple[str, ast.expr, list[ast.Call]]] = field(
         default_factory=dict
     )
-    #: For a function: the parameter after which it takes the step, and the argument that each call gives.
+    #: For a function: the parameter before which it takes the step, and the argument that each call gives.
     passed: dict[ast.FunctionDef, tuple[str, dict[ast.Call, str]]] = field(default_factory=dict)
 
 
@@ -180,9 +180,9 @@ class _Binder:
     ) -> str | None:
         name = self._name(self.lookup.file(owner).scope_in(owner), "")
         if owner in self.bindings.passed:
-            return name if self.bindings.passed[owner][0] == objects[-1] else None
+            return name if self.bindings.passed[owner][0] == objects[0] else None
         arguments: dict[ast.Call, str] = {}
-        self.bindings.passed[owner] = (objects[-1], arguments)
+        self.bindings.passed[owner] = (objects[0], arguments)
         for user in self.callables.uses(owner).calls:
             given = bind(user, owner)
             if not all(n in given for n in objects) or not (
@@ -223,14 +223,16 @@ class _Binder:
         for (scope, objects), (name, function, users) in self.bindings.places.items():
             code = (f"{name} = ", call(nnx("jit_partial"), self._spell(function, scope), *objects, *options))
             self._insert(scope, code, [*objects, getattr(_root_name(function), "id", "")], users)
-        for owner, (last, arguments) in self.bindings.passed.items():
+        for owner, (first, arguments) in self.bindings.passed.items():
             name = self._name(self.lookup.file(owner).scope_in(owner), "")
-            old = next(arg for arg in ast.walk(owner.args) if isinstance(arg, ast.arg) and arg.arg == last)
-            change = signatures.Change(owner, {last: [last, name]}, annotations={last: old.annotation or ""})
+            old = next(arg for arg in ast.walk(owner.args) if isinstance(arg, ast.arg) and arg.arg == first)
+            change = signatures.Change(
+                owner, {first: [name, first]}, annotations={first: old.annotation or ""}
+            )
             signatures.rewrite_header(self.writer, change, owner.returns)
             for user, argument in arguments.items():
                 signatures.rewrite_call(
-                    self.writer, change, user, {last: [bind(user, owner)[last], argument]}
+                    self.writer, change, user, {first: [argument, bind(user, owner)[first]]}
                 )
 
     def _spell(self, function: ast.expr, scope: Scope) -> str:

@@ -11,6 +11,11 @@ CODES: dict[str, Code] = {
         "them to a library, a method or a callback, would get something other than it expects.",
         "Pass them only to plain functions of the project that are called by name, or rewrite this flow by hand.",
     ),
+    "class-as-value": Code(
+        "The model's class is stored or passed on",
+        "Whatever receives the class constructs it with Linen's arguments, in a place that cannot be followed.",
+        "Construct the model by the name of its class and pass the module on, or rewrite the receiver by hand.",
+    ),
     "several-weight-sets": Code(
         "One model runs with several sets of weights",
         "An NNX model is updated in place, so an earlier or second set of weights (a target network, a moving "

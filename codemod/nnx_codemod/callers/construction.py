@@ -113,10 +113,7 @@ def _seed(t: Tracer, key: ast.expr) -> Code:
         keys = dict(zip(map(literal, key.keys), key.values))
         if "params" in keys and all(t.lookup.is_pure(v) for name, v in keys.items() if name != "params"):
             return _seed(t, keys["params"])
-    if all(
-        isinstance(o, ast.Dict | ast.DictComp) or t.lookup.called(o) == "dict"
-        for o in t.callables.origins(key)
-    ):
+    if _is_dict(t, key):
         return (atom(key), "[", String("params"), "]")
     if (
         isinstance(key, ast.Call)
@@ -127,6 +124,18 @@ def _seed(t: Tracer, key: ast.expr) -> Code:
     ):
         return key.args[0]
     return key
+
+
+def _is_dict(t: Tracer, node: ast.expr) -> bool:
+    origins = t.callables.origins(node)
+    if isinstance(node, ast.Attribute):  # such as `self.rngs`, which another method sets
+        stores = (t.lookup.parent(mention) for mention in t.lookup.file(node).mentions[node.attr])
+        origins = [
+            s.value
+            for s in stores
+            if isinstance(s, ast.Assign) and ast.unparse(s.targets[0]) == ast.unparse(node)
+        ] or origins
+    return all(isinstance(o, ast.Dict | ast.DictComp) or t.lookup.called(o) == "dict" for o in origins)
 
 
 def _can_move(t: Tracer, module: Module, place: ast.expr) -> bool:

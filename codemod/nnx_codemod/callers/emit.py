@@ -131,7 +131,7 @@ def _statements(writer: Writer, plan: Plan) -> None:
         if code := code or (hoisted[statement].pop() if hoisted.get(statement) else None):
             writer.replace(statement, code)
         else:
-            writer.remove(statement)
+            writer.remove(statement, keep_comments=True)
     for statement, codes in hoisted.items():
         for code in codes:
             writer.insert_before(statement, code)

@@ -12,6 +12,7 @@ from nnx_codemod.callers.lookup import Lookup, is_spread
 from nnx_codemod.callers.training import train_state_classes
 from nnx_codemod.callers.writer import Writer, look_at
 from nnx_codemod.project.file import File, Scope
+from nnx_codemod.project.index import Definition
 from nnx_codemod.project.sources import Sources
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -56,27 +57,28 @@ def _identity(file: File, node: ast.AST) -> Hashable:
 def _unused(callables: Callables, file: File) -> Iterator[ast.AST]:
     lookup = callables.lookup
     for node in ast.walk(file.tree):
-        if isinstance(node, ast.FunctionDef):
-            scope = file.scope_in(node)
-            yield from (
-                a for a in (*node.args.args, *node.args.kwonlyargs) if not _is_read(lookup, scope, a.arg, a)
-            )
-        elif isinstance(node, ast.Assign) and len(node.targets) == 1:
-            target, scope = node.targets[0], file.scope_of(node)
-            for name in target.elts if isinstance(target, ast.Tuple) else [target]:
-                if (
-                    isinstance(name, ast.Name)
-                    and lookup.variable(name) == (scope, name.id)
-                    and not isinstance(scope.node, ast.ClassDef)
-                    and not _is_read(lookup, scope, name.id, name)
-                ):
-                    yield name
-        elif (
-            isinstance(node, ast.ClassDef)
-            and node.bases
-            and train_state_classes(lookup, node.bases[0]) is not None
-        ) and not _is_read(lookup, file.scope_of(node), node.name, node):
-            yield node
+        for name, binding in _removable(lookup, node):
+            scope = file.scope_in(node) if isinstance(binding, ast.arg) else file.scope_of(node)
+            is_own = name in scope.bindings and not isinstance(scope.node, ast.ClassDef)
+            if is_own and not _is_read(lookup, scope, name, binding):
+                yield binding
+
+
+def _removable(lookup: Lookup, node: ast.AST) -> list[tuple[str, ast.AST]]:
+    """The names that `node` binds, if it is of a kind that a rewrite can leave unused."""
+    match node:
+        case ast.FunctionDef(_, arguments):
+            return [(arg.arg, arg) for arg in (*arguments.args, *arguments.kwonlyargs)]
+        case ast.Assign([target]):
+            return [
+                (name.id, name) for name in getattr(target, "elts", [target]) if isinstance(name, ast.Name)
+            ]
+        case ast.ClassDef(name, [base]) if train_state_classes(lookup, base) is not None:
+            return [(name, node)]
+        case ast.alias(name, asname) if lookup.file(node).path.name != "__init__.py" and name != "*":
+            meaning = lookup.index.resolve_name(asname or name, lookup.scope(node))
+            return [(asname or name, node)] if isinstance(meaning, Definition) else []
+    return []
 
 
 def _is_read(lookup: Lookup, scope: Scope, name: str, binding: ast.AST) -> bool:
@@ -126,6 +128,7 @@ def _is_pure(callables: Callables, node: ast.expr) -> bool:
 
 def _remove_statements(writer: Writer, callables: Callables, unused: list[ast.AST]) -> None:
     lookup = callables.lookup
+    writer.remove_imports([node for node in unused if isinstance(node, ast.alias)])
     for node in unused:
         file = lookup.file(node)
         statement = file.statement_of(node)

@@ -71,9 +71,7 @@ def rewrite_callers(
     for node, definition in class_uses:
         model, path = _class_id(lookup, definition), lookup.file(node).path
         if node not in analysis.class_uses and is_chosen(model, path):
-            reason = plan.reason(
-                node, "flow-escapes", f"the class itself is passed on, as {lookup.quote(node)}"
-            )
+            reason = plan.reason(node, "class-as-value", f"{lookup.quote(node)} is stored or passed on")
             reports.append(FlowReport(model, path, node.lineno, (reason,)))
     return Rewrite(texts, sorted(reports, key=lambda report: (report.path, report.line)), lookup.index.errors)
 

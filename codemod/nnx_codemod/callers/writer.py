@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from nnx_codemod.callers import checkpoint_helpers
@@ -47,9 +47,8 @@ class Writer:
         self.lookup = lookup
         self.names = names or {}
         self._files: dict[File, tuple[Edits, Imports]] = {}
-        self._removed: set[ast.stmt] = set()
+        self._removed: dict[ast.stmt, bool] = {}
         self._filled: set[ast.stmt] = set()
-        self._headed: set[ast.stmt] = set()
         self._helpers: dict[tuple[File, str, str], str] = {}
 
     def _tools(self, node: ast.AST) -> tuple[Edits, Imports]:
@@ -81,11 +80,25 @@ class Writer:
         formatter, indent = self.edits(beside).formatter, self.lookup.file(beside).indent(beside)
         return formatter.statement(formatter.dedented(self.render(code, beside), indent), indent)
 
-    def remove(self, statement: ast.stmt, *, keep_above: bool = False) -> None:
-        self._removed.add(statement)
-        if keep_above:
-            self._headed.add(statement)
+    def remove(self, statement: ast.stmt, *, keep_comments: bool = False) -> None:
+        self._removed[statement] = keep_comments
         self._tools(statement)
+
+    def remove_imports(self, aliases: Collection[ast.alias]) -> None:
+        for alias in aliases:
+            file = self.lookup.file(alias)
+            statement = file.statement_of(alias)
+            assert isinstance(statement, ast.Import | ast.ImportFrom)
+            remaining = [other for other in statement.names if other not in aliases]
+            start, end = file.span(alias)
+            if not remaining:
+                self.remove(statement, keep_comments=True)
+            elif start < file.span(remaining[-1])[0]:
+                following = statement.names[statement.names.index(alias) + 1]
+                self.edits(alias).replace_span(start, file.span(following)[0], "")
+            else:
+                preceding = statement.names[statement.names.index(alias) - 1]
+                self.edits(alias).replace_span(file.span(preceding)[1], end, "")
 
     def texts(self) -> dict[Path, str]:
         for statement in self._removed:
@@ -97,17 +110,27 @@ class Writer:
         file, edits = self.lookup.file(statement), self.edits(statement)
         block = file.block_of(statement)
         remaining = [other for other in block if other not in self._removed or other in self._filled]
+        keeps_comments = self._removed[statement] or statement is file.tree.body[0]  # a licence, perhaps
         if not remaining and statement is block[-1]:
             edits.replace_span(*file.span(statement), "pass")
+            return
+        comment = file.comment_after(statement)
+        if comment and keeps_comments and not isinstance(statement, ast.Import | ast.ImportFrom):
+            start, end = file.span(statement)
+            edits.replace_span(start, end + comment.index("#"), "")
             return
         # What stands above a removed statement goes with it, unless it also heads what follows directly.
         following = block[block.index(statement) + 1 :]
         while following and following[0] in self._removed and not file.lines_above(following[0]):
             following = following[1:]
         heads_more = following and not file.lines_above(following[0]) or statement in self._filled
-        is_headed = statement is file.tree.body[0] or statement in self._headed
+        is_headed = keeps_comments and any(file.lines_above(statement))
         edits.remove(statement, with_comments=not heads_more and not is_headed)
-        if not heads_more and following and not any(s in remaining for s in block[: block.index(statement)]):
+        if (
+            not (heads_more or is_headed)
+            and following
+            and not any(s in remaining for s in block[: block.index(statement)])
+        ):
             self._close_gap(following[0])
 
     def _close_gap(self, statement: ast.stmt) -> None:
@@ -116,7 +139,7 @@ class Writer:
         above = file.lines_above(statement)
         first = file.first_line(statement) - len(above)
         blank = next((i for i, line in enumerate(above) if line), len(above))
-        if blank and statement not in self._removed and statement not in file.tree.body:
+        if blank and statement not in self._removed:
             self.edits(statement).replace_span(
                 file.line_starts[first - 1], file.line_starts[first - 1 + blank], ""
             )

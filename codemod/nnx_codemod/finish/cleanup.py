@@ -113,7 +113,7 @@ def _is_tie(name: str) -> bool:
 
 def _remove_imports(writer: Writer, may_change: Callable[[Path], bool]) -> None:
     lookup = writer.lookup
-    unused: dict[ast.stmt, list[ast.alias]] = defaultdict(list)
+    unused = []
     for alias, _ in _imports(lookup):
         file, local = lookup.file(alias), alias.asname or alias.name.partition(".")[0]
         variable = (lookup.scope(alias), local)
@@ -124,15 +124,8 @@ def _remove_imports(writer: Writer, may_change: Callable[[Path], bool]) -> None:
             file.parent(file.statement_of(alias)), ast.Try
         )
         if may_change(file.path) and is_plain and not is_used:
-            unused[file.statement_of(alias)].append(alias)
-    for statement, aliases in unused.items():
-        assert isinstance(statement, ast.Import | ast.ImportFrom)
-        names = ", ".join(ast.unparse(alias) for alias in statement.names if alias not in aliases)
-        head = f"from {statement.module} import" if isinstance(statement, ast.ImportFrom) else "import"
-        if names:
-            writer.replace(statement, f"{head} {names}")
-        else:
-            writer.remove(statement, keep_above=True)
+            unused.append(alias)
+    writer.remove_imports(unused)
 
 
 def _ties(lookup: Lookup) -> list[Tie]:
