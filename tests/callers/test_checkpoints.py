@@ -87,6 +87,23 @@ def test_training_continues_across_the_rewrite(project, way):
     assert project.run() == pytest.approx(expected[1], rel=1e-4, abs=1e-5)
 
 
+def test_converted_checkpoint_loads_after_finish(project):
+    start(project, "orbax manager")
+    project.run()
+    shutil.copytree(project.root / "saved" / "run", project.root / "linen")
+    expected = project.run()
+    shutil.rmtree(project.root / "saved" / "run")
+    project.rewrite()
+    project.write(
+        "build.py", "import models\n\ndef model(rngs):\n    return models.Normed(in_features=3, rngs=rngs)\n"
+    )
+
+    result = project.command("checkpoint", "linen", "saved/run", "--model", "build:model")
+    assert result.exit_code == 0, result.output
+    assert "Nothing ties" in project.command("finish", ".").stdout
+    assert project.run() == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
 def test_whole_variables_as_the_parameters_of_a_state(project):
     project.script("""
         import pathlib

@@ -35,23 +35,25 @@ def tree_function(name: str, layout: str) -> Lines:
     ]
 
 
-def load_function(name: str, tree_name: str, layout: str, may_be_absent: bool) -> Lines:
+def load_function(name: str, tree_name: str, layout: str, readers: set[str]) -> Lines:
     objects = _objects(layout)
-    updates = (
-        [f'{role}, saved["{role}"]' for role in ("model", "optimizer")]
-        if layout == "state"
-        else ["model, saved"]
-    )
+    updates = [f'{role}, saved["{role}"]' for role in ("model", "optimizer")]
+    arrays = [
+        (1, '# In a converted Orbax checkpoint, each array is inside {"value": ...}.'),
+        (1, "saved = <jax.tree.map>(lambda _, leaf: <jax.tree.leaves>(leaf)[0], tree, saved)"),
+    ]
     return [
         (0, f"def {name}({objects}, saved):"),
         (1, '"""Loads a checkpoint in place."""'),
-        *([(1, "if saved is None:  # there is none yet"), (2, "return")] if may_be_absent else []),
+        *([(1, "if saved is None:  # there is none yet"), (2, "return")] if "checkpoints" in readers else []),
+        (1, f"tree = {tree_name}({objects})"),
         (1, "try:"),
-        (2, f"saved = <flax.serialization.from_state_dict>({tree_name}({objects}), saved)"),
+        (2, "saved = <flax.serialization.from_state_dict>(tree, saved)"),
         (1, f"except ValueError:  {LINEN_LAYOUT_COMMENT}"),
         (2, f"return {_LAYOUTS[layout][1]}"),
+        *(arrays if readers != {"bytes"} else []),
         (1, "saved = <jax.device_put>(saved)"),
-        *((1, f"<flax.nnx.update>({arguments})") for arguments in updates),
+        *((1, f"<flax.nnx.update>({pair})") for pair in (updates if layout == "state" else ["model, saved"])),
     ]
 
 

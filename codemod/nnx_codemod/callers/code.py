@@ -38,7 +38,8 @@ class Helper:
 
     name: str
     layout: str
-    may_be_absent: bool = False
+    #: What reads the checkpoint: `bytes`, `orbax`, or `checkpoints` for Flax's module of that name.
+    reader: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Rules for saving and restoring, with Flax's serialization, its checkpoints module and Orbax.
 
-A rewritten flow saves the layout that `nnx-codemod checkpoint` produces. It restores without a target, so that
+A rewritten flow saves plain dicts with NNX's names. It restores without a target, so that
 the added helper can tell that layout from Linen's and load either.
 """
 
@@ -57,9 +57,11 @@ def library_call(t: Tracer, node: ast.Call, name: str) -> Value | None:
     value = _evaluate(t, node, target)
     if name == _FROM_BYTES:
         data = node.args[1] if len(node.args) > 1 else keywords(node).get("encoded_bytes", "")
-        return _restore(t, node, target, value, call(Library("flax.serialization.msgpack_restore"), data))
+        return _restore(
+            t, node, target, value, call(Library("flax.serialization.msgpack_restore"), data), "bytes"
+        )
     if name == _RESTORE:
-        return _restore(t, node, target, value, _with(node, target, "None"), may_be_absent=True)
+        return _restore(t, node, target, value, _with(node, target, "None"), "checkpoints")
     return _save(t, node, target, value)
 
 
@@ -131,13 +133,13 @@ def _save(t: Tracer, node: ast.Call, target: ast.expr, value: Value) -> Value:
 
 
 def _restore(
-    t: Tracer, node: ast.Call, target: ast.expr, value: Value, reading: Code, *, may_be_absent: bool = False
+    t: Tracer, node: ast.Call, target: ast.expr, value: Value, reading: Code, reader: str = "orbax"
 ) -> Value:
     if not (layout := _layout(value)) or is_lost(value):
         return value if is_lost(value) else t.as_plain(value, target)
-    if may_be_absent:
+    if reader == "checkpoints":
         t.check_current(value, target)  # it is the result if there is no checkpoint
-    helper = Helper("load_checkpoint_tree", layout, may_be_absent)
+    helper = Helper("load_checkpoint_tree", layout, reader)
     t.plan.hoist(node, flows(value), call(helper, *_objects(t, node, value, changes=True), reading))
     _record(t, t.plan.restores, node, value, layout)
     return with_parts(value, lambda part: t.memory.renew(part.instance, part.name))

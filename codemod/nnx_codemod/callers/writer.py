@@ -208,8 +208,8 @@ class Writer:
             functions = [checkpoint_helpers.tree_function(tree_name, layout)]
             if any(helper.name != "checkpoint_tree" for _, helper in group):
                 name = self._helper_name(file, "load_checkpoint_tree", layout)
-                may_be_absent = any(helper.may_be_absent for _, helper in group)
-                functions.append(checkpoint_helpers.load_function(name, tree_name, layout, may_be_absent))
+                readers = {helper.reader for _, helper in group if helper.reader}
+                functions.append(checkpoint_helpers.load_function(name, tree_name, layout, readers))
             first = min((node for node, _ in group), key=file.span)
             top = next(s for s in (first, *file.ancestors(first)) if s in file.tree.body)
             assert isinstance(top, ast.stmt)
