@@ -5,6 +5,8 @@ import contextvars
 import dataclasses
 import functools
 import hashlib
+import inspect
+import sys
 import traceback
 import types
 import warnings
@@ -41,6 +43,17 @@ def set_raw_value(variable: nnx.Variable, value: Any) -> None:
 
 def can_update(variable: nnx.Variable) -> bool:
     return variable._can_update
+
+
+def _can_update_unless_asked_by_batch_norm(variable: nnx.Variable) -> bool:
+    asker = sys._getframe(1).f_code
+    is_batch_norm = asker is inspect.unwrap(nnx.BatchNorm.__call__).__code__
+    return not is_batch_norm and nnx.Variable._can_update.fget(variable)  # type: ignore[attr-defined]
+
+
+# For a variable class. `nnx.BatchNorm` stops the gradient of its new statistics, which Linen's does not,
+# unless they say that they cannot be updated. It then updates them all the same.
+DIFFERENTIABLE_STATISTICS = {"_can_update": property(_can_update_unless_asked_by_batch_norm)}
 
 
 def move_to_current_trace(node: nnx.Pytree | nnx.Variable) -> None:

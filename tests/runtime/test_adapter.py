@@ -404,3 +404,18 @@ def test_initializers_of_any_form():
 
     variables = check(Original(), NNXToLinen(Twin))
     assert_same(NNXToLinen(Twin).to_nnx(variables)(), variables["params"]["tree"])
+
+
+def test_updated_statistics_carry_linens_gradients(variables):
+    def gradient(model):
+        def total(variables):
+            _, updates = model.apply(
+                variables, method=lambda m: m(m(x, True), True), rngs=DROPOUT, mutable=True
+            )
+            return sum(leaf.sum() for leaf in jax.tree.leaves(updates["batch_stats"]))
+
+        return jax.grad(total)(variables)
+
+    actual, expected = jax.jit(lambda: (gradient(block), gradient(Block(4))))()
+    assert expected["params"]["Dense_0"]["kernel"].any()
+    assert_same(actual, expected)

@@ -43,7 +43,8 @@ def _tracked_class(cls: Any) -> type:
         metadata = {key: value for key, value in copy.get_metadata().items() if key != "linen_slot"}
         return cls.from_metadata(copy.get_raw_value(), metadata)
 
-    return internals.look_alike(cls, {"get_value": get_value, "set_value": set_value, "replace": replace})
+    methods = {"get_value": get_value, "set_value": set_value, "replace": replace}
+    return internals.look_alike(cls, methods | internals.DIFFERENTIABLE_STATISTICS)
 
 
 class Slot:
