@@ -63,9 +63,9 @@ def convert(sources: Sources, options: Options) -> Conversion:
         name_exports([staged for family in families for staged in family])
         texts, failures = write_project(project, families)
         if not failures:
-            return Conversion(
-                texts, [class_report(project, cls) for cls in classes.linen if cls in selected], index.errors
-            )
+            groups = project.families(with_interfaces=True)
+            reports = [class_report(project, cls, groups[cls]) for cls in classes.linen if cls in selected]
+            return Conversion(texts, reports, index.errors)
         for cls, why in failures.items():
             project.hold_back(cls, why)
 
@@ -80,7 +80,9 @@ def _settle(project: Project, options: Options) -> list[list[Staged]]:
         stuck = {}
         for cls in candidates:
             failed = [
-                c for c in families[cls] if c in project.held_back or isinstance(project.result(c), Reason)
+                c
+                for c in (*families[cls], *cls.lineage)
+                if c in project.held_back or isinstance(project.result(c), Reason)
             ]
             if failed and cls not in failed:
                 message = f"it shares code with `{failed[0].name}`, which stays Linen"
@@ -95,7 +97,7 @@ def _settle(project: Project, options: Options) -> list[list[Staged]]:
 
 
 def _selection(project: Project, options: Options) -> set[ModuleClass]:
-    families = project.families()
+    families = project.families(with_interfaces=True)
     return {
         member
         for cls in project.classes.linen

@@ -170,6 +170,25 @@ class ModuleClass:
         }
 
     @cached_property
+    def is_interface(self) -> bool:
+        """Whether it only declares methods, so that a subclass can stay Linen on top of its adapter."""
+        bodies = [
+            statement
+            for cls in self.lineage
+            for method in cls.own_methods.values()
+            for statement in method.body
+        ]
+        return not any(
+            isinstance(node, ast.Name) and node.id in ("self", "super")
+            for s in bodies
+            for node in ast.walk(s)
+        ) and not any(
+            cls.is_compact(method) or method.name == "setup"
+            for cls in self.lineage
+            for method in cls.own_methods.values()
+        )
+
+    @cached_property
     def positional_fields(self) -> tuple[str, ...]:
         return tuple(name for name, spec in self.fields.items() if spec.is_argument and not spec.keyword_only)
 
@@ -286,7 +305,8 @@ class Classes:
         groups = self._families = {cls: [cls] for cls in self.linen}
         for cls in self.linen:
             for base in cls.lineage[1:]:
-                merge(groups, cls, base)
+                if not base.is_interface:
+                    merge(groups, cls, base)
         return groups
 
 

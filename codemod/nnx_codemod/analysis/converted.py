@@ -1,11 +1,65 @@
-"""Summaries of classes that are NNX already."""
+"""Summaries of classes that are NNX already, so that a later step sees what an all-at-once conversion would."""
 
 from __future__ import annotations
 
+import ast
+
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.interpreter.run import interpret
 from nnx_codemod.analysis.interpreter.state import Context
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.stored_data import declared_sizes, table
+from nnx_codemod.analysis.summarise import summarise_run
 from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.analysis.symbols import Field, is_unknown, walk
+
+_LONG = 3
 
 
 def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
-    return None
+    found = cls.method("__init__")
+    if found is None or "rngs" not in [arg.arg for arg in (*found[0].args.args, *found[0].args.kwonlyargs)]:
+        return None
+    try:
+        m = interpret(cls, context)
+    except Unsupported:
+        return _bare(cls)
+    summary = summarise_run(m, declared_sizes(cls), lambda size: True)
+    _name_outlets(summary, {name.removeprefix("self.") for name in m.attributes} - set(cls.fields))
+    renamed = {
+        attribute: name for attribute, name in table(cls, "linen_names").items() if isinstance(name, str)
+    }
+    summary.attributes = {
+        renamed.get(attribute, attribute): attribute for attribute in summary.attributes.values()
+    }
+    summary.call_fields = _call_fields(cls)
+    flags = {name: str(question) for name, question in table(cls, "linen_flags").items()}
+    summary.sows |= any(name.startswith("collect_") for name in flags)
+    summary.collections |= set(map(str, table(cls, "linen_state").values()))
+    summary.is_eager &= not table(cls, "linen_state")
+    summary.draws_keys |= ".fork()" in ast.unparse(found[0])
+    return summary
+
+
+def _bare(cls: ModuleClass) -> Summary:
+    """With nothing known of its methods, a class can still be built natively if it needs no sizes."""
+    return Summary(cls, declared_sizes(cls), is_eager=False, draws_keys=True)
+
+
+def _name_outlets(summary: Summary, attributes: set[str]) -> None:
+    """An output size that the class keeps in an attribute is the first that arithmetic does not give plainly."""
+    for outlet in summary.outlets:
+        outlet.inner = None
+    for names, is_list in ((("out_features", "output_features"), False), (("skip_features",), True)):
+        outlets = [outlet for outlet in summary.outlets if outlet.is_list == is_list]
+        hard = [o for o in outlets if is_unknown(o.closed) or sum(1 for _ in walk(o.closed)) > _LONG]
+        for name in [name for name in names if name in attributes][:1] if hard else ():
+            hard[0].name, hard[0].inner = name, Field(name)
+
+
+def _call_fields(cls: ModuleClass) -> frozenset[str]:
+    found = cls.method("__call__")
+    names = [arg.arg for arg in found[0].args.kwonlyargs if arg.arg in cls.fields] if found else []
+    return frozenset(
+        name for name in names if found and f"if {name} is None else {name}" in ast.unparse(found[0])
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from nnx_codemod.analysis.program import Block, Line, Step
 from nnx_codemod.analysis.site import Eager, Export
@@ -122,7 +122,7 @@ class Dependencies:
         return None
 
     def slice(
-        self, steps: Iterable[Step] = (), syms: Iterable[Sym] = (), known: frozenset[Step] = frozenset()
+        self, steps: Iterable[Step] = (), syms: Iterable[Sym] = (), known: Container[Step] = ()
     ) -> set[Step]:
         """These steps, and all that they and the expressions need beyond what is `known`."""
         pending = [

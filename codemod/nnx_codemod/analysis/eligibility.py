@@ -15,6 +15,7 @@ FUNCTIONAL_API = frozenset({"apply", "init", "init_with_output", "bind", "clone"
 
 _HARMLESS_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase", "abc.ABC", "typing.Generic", "object")
 _HARMLESS_CLASS_DECORATORS = ("typing.final", "typing_extensions.final", "gin.configurable")
+_NUMPY_SCALARS = (".prod", ".sqrt", ".log", ".log2", ".ceil", ".floor", ".sum", ".max", ".min", ".dtype")
 _TAKE_SELF = frozenset(
     "getattr hasattr setattr object.__setattr__ isinstance type super id repr jax.vmap flax.linen.share_scope".split()
 )
@@ -46,8 +47,49 @@ def check(cls: ModuleClass) -> None:
             raise Unsupported(
                 "name-clash", f"the field `{name}` has a name that is needed", spec.node, spec.file
             )
+    _check_numpy_attributes(cls)
     if any("name" in member.own_fields for member in cls.lineage):
         raise Unsupported("module-api", "it redefines the field `name`", cls.node, cls.file)
+
+
+def _check_numpy_attributes(cls: ModuleClass) -> None:
+    setups = [
+        (member.own_methods["setup"], member.file) for member in cls.lineage if "setup" in member.own_methods
+    ]
+    arrays = {
+        target.attr
+        for setup, file in setups
+        for node in ast.walk(setup)
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)
+        if cls.index.external_name(node.value.func, file).startswith("numpy.")
+        if not cls.index.external_name(node.value.func, file).endswith(_NUMPY_SCALARS)
+        for target in node.targets
+        if isinstance(target, ast.Attribute)
+    }
+    for member in cls.lineage if arrays else ():
+        for method in (method for name, method in member.own_methods.items() if name != "setup"):
+            for node in ast.walk(method):
+                if isinstance(node, ast.Attribute) and node.attr in arrays and _needs_its_value(member, node):
+                    message = f"it needs the values of {quoted(node)} while tracing"
+                    raise Unsupported("numpy-attribute", message, node, member.file)
+
+
+def _needs_its_value(cls: ModuleClass, node: ast.AST) -> bool:
+    for parent in cls.file.ancestors(node):
+        if isinstance(parent, ast.Attribute) and parent.attr in ("shape", "ndim", "size", "dtype"):
+            return False
+        if isinstance(parent, ast.Slice) or node is getattr(parent, "test", None):
+            return not (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot))
+        if isinstance(parent, ast.Call) and parent.func is not node:
+            name = cls.index.external_name(parent.func, cls.file)
+            is_layout = name.endswith(("split", "reshape", "repeat")) and parent.args[:1] != [node]
+            return (
+                is_layout or name in ("int", "float", "bool", "range") or name.startswith(("numpy.", "math."))
+            )
+        if isinstance(parent, ast.stmt) or getattr(parent, "attr", "") in ("item", "tolist"):
+            return not isinstance(parent, ast.stmt)
+        node = parent
+    return False
 
 
 def _check_module(cls: ModuleClass) -> None:
@@ -107,7 +149,12 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
             raise Unsupported("linen-transform", f"its method is decorated with {quoted(node)}", node, file)
     if "staticmethod" in decorators or "classmethod" in decorators:
         return
-    if [arg.arg for arg in (*method.args.posonlyargs, *method.args.args)][:1] != ["self"]:
+    receiver = next((arg.arg for arg in (*method.args.posonlyargs, *method.args.args)), "")
+    if receiver != "self" and (
+        not receiver
+        or cls.is_compact(method)
+        or any(getattr(n, "id", "") == receiver for n in ast.walk(method))
+    ):
         raise Unsupported(
             "unusual-code", f"the first parameter of `{method.name}` is not `self`", method, file
         )
@@ -150,8 +197,30 @@ def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
         )
         outer = file.parent(parent)
         is_cloned = callee == "type" and isinstance(outer, ast.Call) and outer.func is parent
-        return parent.func is name or is_base_method or (callee in _TAKE_SELF and not is_cloned)
+        return (
+            parent.func is name
+            or is_base_method
+            or _only_reads_fields(cls, parent, name)
+            or (callee in _TAKE_SELF and not is_cloned)
+        )
     return isinstance(parent, ast.Delete | ast.FormattedValue)
+
+
+def _only_reads_fields(cls: ModuleClass, call: ast.Call, argument: ast.Name) -> bool:
+    target = cls.index.resolve(call.func, cls.file)
+    if (
+        not isinstance(target, Definition)
+        or not isinstance(target.node, ast.FunctionDef)
+        or argument not in call.args
+    ):
+        return False
+    names = [arg.arg for arg in target.node.args.args[call.args.index(argument) :]][:1]
+    uses = [node for node in ast.walk(target.node) if isinstance(node, ast.Name) and node.id in names]
+    readers = [target.file.parent(use) for use in uses]
+    fields = set(cls.fields) - NNX_MODULE_API
+    return bool(names) and all(
+        isinstance(r, ast.Attribute) and isinstance(r.ctx, ast.Load) and r.attr in fields for r in readers
+    )
 
 
 def _check_mixin(cls: ModuleClass, mixin: ModuleClass) -> None:

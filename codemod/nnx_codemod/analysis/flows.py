@@ -130,9 +130,12 @@ class Flows:
     def _of_parameter(self, name: str, function: ast.FunctionDef, file: File) -> Flow:
         given = [(default, file)] if (default := defaults(function.args).get(name)) else []
         names = [arg.arg for arg in function.args.args if arg.arg not in ("self", "cls")]
-        for user in dict.fromkeys([file, *self.classes.files.values()]):
+        is_method = isinstance(file.parent(function), ast.ClassDef)
+        users = [file] if is_method else dict.fromkeys([file, *self.classes.files.values()])
+        for user in users if not function.name.startswith("__") else ():
             for mention in user.mentions.get(function.name, ()):
-                if isinstance(call := user.parent(mention), ast.Call) and call.func is mention:
+                is_ours = is_method or getattr(self.index.resolve(mention, user), "node", None) is function
+                if is_ours and isinstance(call := user.parent(mention), ast.Call) and call.func is mention:
                     given += [
                         (node, user) for key, node in _bound(call.args, call.keywords, names) if key == name
                     ]

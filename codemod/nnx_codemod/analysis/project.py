@@ -182,9 +182,15 @@ class Project:
         mentioned = {self.classes.of(node, cls.file) for node in names if isinstance(node, ast.expr)}
         return {child for child in (*mentioned, *self._built[cls]) if child and child not in cls.lineage}
 
-    def families(self) -> dict[ModuleClass, list[ModuleClass]]:
-        """Classes that share methods, or a function that builds layers for them, can only be converted together."""
+    def families(self, *, with_interfaces: bool = False) -> dict[ModuleClass, list[ModuleClass]]:
+        """Classes that share methods, or a function that builds layers for them, can only be converted together.
+
+        Those that share just an interface go in the same step, but need not fail together.
+        """
         groups = dict(self.classes.families())
+        for cls in self.classes.linen if with_interfaces else ():
+            for base in cls.lineage[1:]:
+                merge(groups, cls, base)
         for users in self._helper_users.values():
             for other in users[1:]:
                 merge(groups, users[0], other)

@@ -179,6 +179,13 @@ class Eager(Sym):
 
 
 @dataclass(frozen=True)
+class ProbedField(Sym):
+    """Not written: marks a module in a field that `eval_shape` runs."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class InputDtype(Sym):
     """A dtype that an input can have: integers if it is used as an index, else floats."""
 

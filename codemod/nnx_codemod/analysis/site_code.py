@@ -15,7 +15,7 @@ from nnx_codemod.analysis.interpreter.library import PARTITIONED
 from nnx_codemod.analysis.interpreter.lifts import LENGTH
 from nnx_codemod.analysis.interpreter.module_api import KEY
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.site import ClassCode, Site, Use
 from nnx_codemod.analysis.symbols import (
     LOOSE,
@@ -23,10 +23,12 @@ from nnx_codemod.analysis.symbols import (
     RNGS,
     Axis,
     Cond,
+    Const,
     Field,
     Global,
     Input,
     Library,
+    Op,
     Query,
     Span,
     Sym,
@@ -39,7 +41,7 @@ from nnx_codemod.analysis.symbols import (
     leaves,
     text,
 )
-from nnx_codemod.analysis.values import Argument, Function, Layer, Weight, code_of, holds, members
+from nnx_codemod.analysis.values import Argument, Arguments, Function, Layer, Weight, code_of, holds, members
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin, is_given
 
 WRAPPER = Library("nnx_runtime.LinenToNNX")
@@ -186,6 +188,10 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
             if name in summary.possible_call_fields and call_edits.can_pass(site, uses, name):
                 m.found.wanted_call_fields.add((child, name))
             site.wrap("call-time-argument", f"its `{name}` is not known at construction, as {why}")
+        if name in summary.probed_fields and not (
+            isinstance(given.value, Layer) and given.value.site.is_eager
+        ):
+            site.wrap("unknown-size", f"it measures its `{name}`, which may only be built by its first call")
         for inner in (member.site for member in members(given.value) if isinstance(member, Layer)):
             if inner.rule and summary.field_attributes.get(name, set()) - {
                 "num_embeddings",
@@ -215,12 +221,26 @@ def wrapped_layer(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
     module = _linen_construction(m, site, dependencies)
     wrapper = Library(f"{WRAPPER.name}.of") if site.is_uncertain else WRAPPER
     site.settings = {}
+    if (
+        site.summary
+        and site.lazy
+        and site.lazy.code == "child-is-linen"
+        and not (site.call_fields or site.lifts)
+    ):
+        # It will be converted in a later step, which can then drop the wrapper without touching anything else.
+        entries = [text(Const(name), ": ", size) for name, size in site.sizes.items()]
+        sizes = text("{", Op("arguments", tuple(entries)), "}")
+        if entries and not site.condition and not dependencies.gap(sizes):
+            return call(wrapper, module, sizes=sizes, rngs=RNGS)
     return call(wrapper, module, rngs=RNGS)
 
 
 def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
     late = [name for name, given in site.fields.items() if dependencies.gap(code_of(given.value))]
     is_passable = not site.in_setup and site.holder is None and not site.lifts and set(late) <= site.in_reach
+    is_passable &= not (site.rule and site.rule.holds) and not any(
+        holds(site.fields[n].value, Layer) for n in late
+    )
     if late and (not is_passable or any(name.startswith("#") for name in late)):
         message = f"the `{late[0]}` of `{site.label}` is only known during a call, and cannot be passed with the call"
         raise _refuse(site, "call-time-argument", message)
@@ -234,6 +254,14 @@ def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> S
         positional=tuple(replaced.get(id(given), given) for given in site.arguments.positional),
         keywords={name: replaced.get(id(given), given) for name, given in site.arguments.keywords.items()},
     )
+    if asked := _position_read_by(site):
+        if asked == "name" and site.name:
+            arguments = arguments.followed_by(Arguments((), {"name": site.name}))
+        else:
+            message = (
+                f"`{site.label}` reads its own `{asked}`, which it only has when Linen code is the caller"
+            )
+            m.found.notes[reason("reads-own-path", message, site.anchor, site.anchor_frame.file)] = None
     callee = definition_of(site.callee) if site.callee else None
     callee = callee if isinstance(callee, ClassCode | Library) else site.callee
     code = callee and written_call(callee, arguments)
@@ -245,6 +273,18 @@ def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> S
             site, "partitioning", f"`{site.label}` has to be wrapped, and is given a partitioned initializer"
         )
     return code
+
+
+def _position_read_by(site: Site) -> str:
+    """The attribute by which a Linen child asks where it is in the model, if any."""
+    nodes = (node for cls in (site.child.mro if site.child else ()) for node in ast.walk(cls.node))
+    read = {
+        ast.unparse(node)
+        for node in nodes
+        if isinstance(node, ast.Attribute) and node.attr in ("path", "name", "parent")
+    }
+    found = [code for code in ("self.path", "self.scope.path", "self.parent", "self.name") if code in read]
+    return found[0].removeprefix("self.") if found else ""
 
 
 def _linen_argument(m: Machine, site: Site, given: Argument, dependencies: Dependencies) -> Argument:

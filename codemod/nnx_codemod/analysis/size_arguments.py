@@ -73,7 +73,8 @@ class SizeArguments:
         return list(self._m.results).index(source.method), position, str(source)
 
     def _rank(self, source: Input) -> int | None:
-        return self._m.results[source.method][2].ranks.get(Query(source, "shape"))
+        found = self._m.results.get(source.method)
+        return found[2].ranks.get(Query(source, "shape")) if found else None
 
     def _normal(self, fact: Sym) -> Sym:
         source = source_of(fact)

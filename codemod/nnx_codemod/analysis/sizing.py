@@ -57,17 +57,21 @@ def choose_sizes(m: Machine, site: Site, uses: list[Use]) -> None:
     conditions = []
     for name in dict.fromkeys([*wanted, *(name for use in uses for name in use.sizes)]):
         sightings = [_sighting(m, site, use, use.sizes[name]) for use in uses if name in use.sizes]
-        sightings = [s for s in sightings if constant(s.size) != NONE or name not in optional]
+        if (
+            name in optional
+        ):  # what some call needs has to be built, unless the configuration rules that call out
+            sightings = [s for s in sightings if constant(s.size) != NONE]
         if not sightings:
             if name not in optional:
                 site.wrap("never-called", f"nothing here shows what `{name}` it needs")
             continue
-        size, condition = _combine(m, site, [s for s in sightings if s.use.entry == sightings[0].use.entry])
+        first = [s for s in sightings if s.use.entry == sightings[0].use.entry]
+        is_partial = name in optional and len(first) < sum(use.entry == first[0].use.entry for use in uses)
+        size, condition = _combine(m, site, first, is_partial=is_partial)
         if name in optional:
             is_passed_on = isinstance(size, Axis | Span) or (isinstance(size, Query) and size.kind == "given")
             guard = TRUE if is_passed_on else _inputs_given(m, site, size)
-            is_covered = is_passed_on and not _needs_guard(m, site, size, allow_none=True)
-            site.sizes[name] = size if is_covered else cond(all_of(condition, guard), size, NONE)
+            site.sizes[name] = cond(all_of(condition, guard), size, NONE)
         else:
             site.sizes[name] = (
                 Unknown("a call passes `None` for the input that sizes it") if size == NONE else size
@@ -114,7 +118,7 @@ def _sighting(m: Machine, site: Site, use: Use, size: Sym) -> _Sighting:
     return _Sighting(use, tuple(tests), arithmetic.simplest(size))
 
 
-def _combine(m: Machine, site: Site, sightings: list[_Sighting]) -> tuple[Sym, Sym]:
+def _combine(m: Machine, site: Site, sightings: list[_Sighting], *, is_partial: bool) -> tuple[Sym, Sym]:
     """The size, and when it can be computed."""
     own = [level.loop.final for level in site.levels if level.loop]
     exact = [s for s in sightings if set(own) <= {level.loop.final for level in s.use.levels if level.loop}]
@@ -144,16 +148,16 @@ def _combine(m: Machine, site: Site, sightings: list[_Sighting]) -> tuple[Sym, S
             else cond(all_of(*sighting.tests), sighting.size, size)
         )
     paths = [all_of(*sighting.tests) for sighting in exact]
-    return size, any_of(*paths) if _needs_guard(m, site, size) and not is_exhaustive(paths) else TRUE
+    return size, (
+        any_of(*paths) if (is_partial or _needs_guard(m, site, size)) and not is_exhaustive(paths) else TRUE
+    )
 
 
-def _needs_guard(m: Machine, site: Site, size: Sym, *, allow_none: bool = False) -> bool:
+def _needs_guard(m: Machine, site: Site, size: Sym) -> bool:
     """Whether computing `size` might fail where the layer is never called."""
     if hoisted(m, size, home_of(site.guards, site.levels)) != size:
         return True
-    return not allow_none and any(
-        isinstance(part, Field) and names.may_be_none(m, part) for part in leaves(size)
-    )
+    return any(isinstance(part, Field) and names.may_be_none(m, part) for part in leaves(size))
 
 
 def _inputs_given(m: Machine, site: Site, size: Sym) -> Sym:

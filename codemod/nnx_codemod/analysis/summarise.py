@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.dependencies import written
 from nnx_codemod.analysis.interpreter import callables
 from nnx_codemod.analysis.interpreter.homes import hoisted
+from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Home
-from nnx_codemod.analysis.site import Export, Site
+from nnx_codemod.analysis.site import Eager, Export, ProbedField, Site
 from nnx_codemod.analysis.size_arguments import input_facts
-from nnx_codemod.analysis.summary import FIELD_CALL, MethodSummary, Outlet, Summary
+from nnx_codemod.analysis.summary import FIELD_CALL, MethodSummary, Outlet, SizeArgument, Summary
 from nnx_codemod.analysis.symbols import (
     Const,
     Field,
@@ -55,11 +57,30 @@ _TRAINING_WORDS = re.compile(r"train|determin|eval|running")
 
 
 def summarise(staged: Staged) -> Summary:
-    m, cls = staged.m, staged.cls
-    sites = [site for site in staged.sites if not site.is_dead]
-    summary = Summary(cls, staged.sizes.arguments, field_attributes=m.found.field_attributes)
+    summary = summarise_run(staged.m, staged.sizes.arguments, lambda size: _costs_nothing(staged, size))
+    summary.possible_call_fields = _possible_call_fields(staged) - summary.module_fields
+    parts = (part for step in staged.live for part in staged.dependencies.parts(step))
+    summary.probed_fields = frozenset(part.name for part in parts if isinstance(part, ProbedField))
+    return summary
+
+
+def _costs_nothing(staged: Staged, size: Sym) -> bool:
+    """Whether `__init__` can compute it without further arguments."""
+    if staged.dependencies.gap(size):
+        return False
+    steps = staged.dependencies.slice(syms=[size], known=staged.live)
+    syms = [size, *(sym for step in steps for sym in step.reads)]
+    if any(isinstance(part, Eager | ProbedField) for sym in syms for part in written(sym)):
+        return False  # not worth a probe unless this class needs one itself
+    return all(staged.sizes.code(fact) is not None for sym in syms for fact in input_facts(sym))
+
+
+def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callable[[Sym], bool]) -> Summary:
+    cls = m.cls
+    sites = [site for site in m.found.sites if not site.is_dead and site.twin is None]
+    summary = Summary(cls, sizes, field_attributes=m.found.field_attributes)
     for name, (node, result, geometry) in m.results.items():
-        closer = _Closer(staged, summary, name)
+        closer = _Closer(m, summary, name, can_export)
         ranks = {base.source: rank for base, rank in geometry.ranks.items() if isinstance(base, Query)}
         calls = [c for c in m.found.field_calls if c.entry == name and not c.in_loop]
         summary.methods[name] = MethodSummary(
@@ -76,8 +97,7 @@ def summarise(staged: Staged) -> Summary:
         )
     summary.call_fields = m.context.call_fields(cls)
     summary.module_fields = frozenset(name for name in cls.fields if callables.holds_modules(m, name))
-    summary.possible_call_fields = _possible_call_fields(staged) - summary.module_fields
-    _describe_attributes(staged, summary)
+    _describe_attributes(m, summary)
     children = [site.summary for site in sites if site.summary]
     kinds = {member.kind for member in m.found.members}
     summary.is_eager = all(site.is_eager for site in sites) and not summary.module_fields
@@ -103,11 +123,13 @@ def _collection(site: Site) -> str | None:
     return "batch_stats" if site.rule and site.label in ("BatchNorm", "SpectralNorm") else None
 
 
-def _describe_attributes(staged: Staged, summary: Summary) -> None:
+def _describe_attributes(m: Interpreter, summary: Summary) -> None:
     weights, constants = set(), set()
-    for key, value in staged.m.attributes.items():
+    for key, value in m.attributes.items():
         name = key.removeprefix("self.")
         sites = [option.site for option in options(value) if isinstance(option, Layer | Weight)]
+        if name in m.cls.fields:
+            continue
         if not holds(value, Layer, Weight, Variable):
             constants.add(name)
         elif sites and isinstance(value, Layer | Weight) or len(sites) == 1:
@@ -157,8 +179,9 @@ def _possible_call_fields(staged: Staged) -> frozenset[str]:
 class _Closer:
     """Rewrites a method's result in terms that mean something outside the class."""
 
-    def __init__(self, staged: Staged, summary: Summary, method: str):
-        self.staged = staged
+    def __init__(self, m: Interpreter, summary: Summary, method: str, can_export: Callable[[Sym], bool]):
+        self.m = m
+        self.can_export = can_export
         self.summary = summary
         self.method = method
         self.memo: dict[object, Sym] = {}
@@ -215,19 +238,10 @@ class _Closer:
         return rewrite(expanded(sym), rule)
 
     def _outlet(self, size: Sym, closed: Sym, is_list: bool = False) -> Sym:
-        staged, size = self.staged, resolved(size)
+        size = resolved(size)
         if ("outlet", size) not in self.memo:
-            inner = hoisted(staged.m, size, Home(frozenset(), ()))
-            outlet = Outlet(closed, inner if self._costs_nothing(inner) else None, is_list=is_list)
+            inner = hoisted(self.m, size, Home(frozenset(), ()))
+            outlet = Outlet(closed, inner if self.can_export(inner) else None, is_list=is_list)
             self.summary.outlets.append(outlet)
             self.memo["outlet", size] = outlet
         return self.memo["outlet", size]
-
-    def _costs_nothing(self, size: Sym) -> bool:
-        """Whether `__init__` can compute it without further arguments."""
-        staged = self.staged
-        if staged.dependencies.gap(size):
-            return False
-        steps = staged.dependencies.slice(syms=[size], known=frozenset(staged.live))
-        syms = [size, *(sym for step in steps for sym in step.reads)]
-        return all(staged.sizes.code(fact) is not None for sym in syms for fact in input_facts(sym))

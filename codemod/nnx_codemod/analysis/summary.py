@@ -71,6 +71,8 @@ class Summary:
     call_fields: frozenset[str] = frozenset()
     possible_call_fields: frozenset[str] = frozenset()
     module_fields: frozenset[str] = frozenset()
+    #: Those of them whose module `__init__` passes to `eval_shape`.
+    probed_fields: frozenset[str] = frozenset()
     #: The attributes that it reads from the module in each field.
     field_attributes: dict[str, set[str]] = field(default_factory=dict)
     #: Attributes from `setup`: parameters, plain values, and children (with their summaries, or their weights' names).

@@ -178,9 +178,9 @@ class Cond(Compound):
 class Op(Sym):
     """A Python operator, or `[]`, `tuple`, `list`, `arguments`, `len`, `prod`, `sum`, `max` or `min`.
 
-    Four more mark their argument. `maybe` is a test that holds whenever the real one does, and perhaps more often.
+    Some more mark their argument. `maybe` is a test that holds whenever the real one does, and perhaps more often.
     `flag` is a test that only a call can decide. `weight` is a parameter's value, which training changes.
-    `needs` is not written, but its arguments must be computed first.
+    `formatted` stands in an f-string with the given quote. `needs` is not written, but its arguments must be computed first.
     """
 
     name: str

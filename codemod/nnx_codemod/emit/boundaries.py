@@ -6,14 +6,17 @@ import ast
 import re
 
 from nnx_codemod.analysis.classes import Classes, ModuleClass
+from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.emit.unwrapping import unwrap
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Package
 
 _LOOK_UPS = re.compile(rb"getattr\(|globals\(\)|vars\(|__dict__\[")
 
 
-def write_boundaries(classes: Classes, converted: set[ModuleClass], outputs: Outputs) -> None:
+def write_boundaries(classes: Classes, summaries: dict[ModuleClass, Summary], outputs: Outputs) -> None:
+    converted = set(summaries)
     nodes, names = {cls.node for cls in converted}, {cls.name for cls in converted}
     for file in list(classes.files.values()):
         for name in classes.names & file.mentions.keys():
@@ -21,7 +24,8 @@ def write_boundaries(classes: Classes, converted: set[ModuleClass], outputs: Out
                 if isinstance(node.ctx, ast.Load) and not _is_annotation(node, file):
                     cls = classes.of(node, file)
                     if cls in converted and cls is not None:
-                        _adapt(node, cls, outputs[file], nodes)
+                        if not unwrap(node, summaries[cls], outputs[file]):
+                            _adapt(node, cls, outputs[file], nodes)
                     elif name in names and _is_from_unknown_module(node, file, classes):
                         _wrap(node, outputs[file])
     for file in _files_with_look_ups(classes, converted):

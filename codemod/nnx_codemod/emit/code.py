@@ -207,6 +207,10 @@ class Renderer:
     def _bracketed(self, name: str, args: tuple[Sym, ...]) -> str:
         if name == "[]":
             return f"{self(args[0], ATOM)}[{self(args[1])}]"
+        if name == "formatted":  # before Python 3.12, an f-string cannot hold its own quote
+            code, quote = self(args[0], PRECEDENCE["or"]), getattr(args[1], "value", "")
+            other = "'" if quote == '"' else '"'
+            return code if other in code else code.replace(quote, other)
         if name == "tuple":
             return f"({self._items(args)}{',' * (len(args) == 1)})"
         if name in ("list", "arguments"):

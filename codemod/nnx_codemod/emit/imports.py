@@ -83,16 +83,17 @@ class Imports:
         mentioned = any(isinstance(node, ast.Name) for node in self._file.mentions.get(name, ()))
         return mentioned or name in self._file.scope.bindings or any(name == w[2] for w in self._wanted)
 
-    def finish(self) -> str:
-        """The file's new text, with its imports put right."""
-        text = self._edits.result()
+    @property
+    def new_names(self) -> set[str]:
+        return {local.partition(".")[0] for _, _, local in self._wanted}
+
+    def finish(self, edited: File | None = None) -> str:
+        """The file's new text, with its imports put right. `edited` spares parsing the edited text again."""
+        text = edited.text if edited else self._edits.result()
         if text == self._file.text:
             return text
-        edits = Edits(
-            File(self._file.path, text, self._index.sources.parse(self._file.path, text)),
-            self._edits.formatter,
-        )
-        return _Tidier(self._index, self._file, edits).run(self._wanted)
+        edited = edited or File(self._file.path, text, self._index.sources.parse(self._file.path, text))
+        return _Tidier(self._index, self._file, Edits(edited, self._edits.formatter)).run(self._wanted)
 
 
 class _Tidier:

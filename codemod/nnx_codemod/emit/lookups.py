@@ -69,7 +69,10 @@ class Lookups:
             lists = [
                 s
                 for s in slots
-                if s.is_list and is_unconditional(s, level.depth) and s.site.anchor_frame is level.frame
+                if s.is_list
+                and not s.route
+                and is_unconditional(s, level.depth)
+                and s.site.anchor_frame is level.frame
             ]
             assert isinstance(node, ast.For | ast.comprehension)
             variables = {n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)} - {_counter(node)}

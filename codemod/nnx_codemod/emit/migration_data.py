@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from nnx_codemod.analysis import lifting, linen_order
 from nnx_codemod.analysis.interpreter.lifts import SCAN
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.site import Site
+from nnx_codemod.analysis.site import Level, Site
 from nnx_codemod.analysis.size_arguments import describe
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import ATOM, Sym, Value, Var, expanded, unalias, walk
@@ -54,6 +54,11 @@ def places(value: Value, place: Place = ()) -> Iterator[tuple[Place, Site]]:
             while isinstance(item, Each):
                 loop, item = loop if not isinstance(item.item, Each) else None, item.item
             yield from places(item, (*place, f"[{position}]" if value.is_fixed else Item(loop)))
+
+
+def _loop_key(level: Level) -> object:
+    """A loop in a helper is another loop for each call of the helper."""
+    return level.node, level.frame
 
 
 def held_by(site: Site) -> Iterator[tuple[Place, Site]]:
@@ -171,7 +176,7 @@ class MigrationData:
 
     def _place(self, site: Site) -> Place:
         if site in self.slots.of:
-            return (self.slots.of[site].name, *(Item(level.node) for level in site.levels))
+            return (self.slots.of[site].name, *(Item(_loop_key(level)) for level in site.levels))
         assert site.holder is not None
         if _is_plain_sequence(site.holder):
             return (*self._place(site.holder), ".layers", Item(site.holder))
@@ -253,7 +258,7 @@ class MigrationData:
             unalias(level.index): letter
             for level in site.levels
             for loop, letter in loops
-            if loop is (level.loop.final if site.in_setup and level.loop else level.node)
+            if loop == (level.loop.final if site.in_setup and level.loop else _loop_key(level))
         }
         if not linen_order.has_closed_name(site) or any(
             isinstance(p, Var) and p not in letters for p in walk(expanded(code))

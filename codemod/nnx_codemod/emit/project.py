@@ -18,7 +18,6 @@ from nnx_codemod.emit.check import undefined_names
 from nnx_codemod.emit.family import write_family
 from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.project.file import File
-from nnx_codemod.project.sources import SourceError
 from nnx_codemod.report.model import Reason
 
 Failures = dict[ModuleClass, Reason]
@@ -63,7 +62,9 @@ def write_project(project: Project, families: list[list[Staged]]) -> tuple[dict[
     classes, failures = project.classes, {}
     converted = {staged.cls for family in families for staged in family}
     outputs = Outputs(classes.index, lambda cls: cls in converted or cls.framework == "nnx")
-    write_boundaries(classes, converted, outputs)
+    write_boundaries(
+        classes, {staged.cls: staged.summary for family in families for staged in family}, outputs
+    )
     writers: dict[File, list[ModuleClass]] = defaultdict(list)
     for family in families:
         try:
@@ -103,20 +104,30 @@ class _BadOutput(Exception):
 def _finish(output: FileOutput) -> str:
     output.edits.result()  # lets the edits ask for helpers and imports
     output.helpers.write()
+    text = output.edits.result()
+    if text == output.file.text:
+        return text
     try:
-        text = output.imports.finish()
-    except SourceError as error:
-        match = re.search(r"line (\d+)", str(error))
-        raise _BadOutput(
-            f"the output does not parse: {error}", output.edits.result(), int(match[1]) if match else 0
-        ) from None
-    if text != output.file.text:
-        new = undefined_names(
-            File(output.file.path, text, output.index.sources.parse(output.file.path, text))
-        )
-        for name in sorted(new.keys() - undefined_names(output.file).keys() if new else ()):
-            raise _BadOutput(f"`{name}` is undefined in the output", text, new[name])
-    return text
+        tree = ast.parse(text)
+    except SyntaxError as error:
+        if _parses(output.file.text):
+            raise _BadOutput(
+                f"the output does not parse: {(error.text or '').strip()}", text, error.lineno or 0
+            ) from None
+        tree = output.index.sources.parse(output.file.path, text)  # its syntax is newer than this Python
+    file = File(output.file.path, text, tree)
+    undefined = undefined_names(file)
+    for name in sorted(undefined.keys() - output.imports.new_names - undefined_names(output.file).keys()):
+        raise _BadOutput(f"`{name}` is undefined in the output", text, undefined[name])
+    return output.imports.finish(file)
+
+
+def _parses(text: str) -> bool:
+    try:
+        ast.parse(text)
+    except SyntaxError:
+        return False
+    return True
 
 
 def _culprit(family: list[Staged], why: Reason) -> ModuleClass:

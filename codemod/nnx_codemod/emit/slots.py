@@ -19,6 +19,7 @@ from nnx_codemod.analysis.symbols import Const, Text, all_of, constant, expanded
 from nnx_codemod.project.file import File
 from nnx_codemod.rules.linen_names import NNX_MODULE_API, stored_name
 
+_LONGEST_PREFIX = 12
 _VAGUE_NAMES = re.compile(
     r"_*([a-z]{1,2}\d?|out\w*|hidden\w*|res|result|inputs?|features?|layer|module|net|fn|tmp|feat\w*)_*"
 )
@@ -243,6 +244,7 @@ def _wish(slot: Slot) -> tuple[str, bool]:
     if site.variable and (site.kind != "layer" or not _VAGUE_NAMES.fullmatch(site.variable)):
         return site.variable.strip("_") or noun, True
     helper = getattr(slot.route[-1].node, "name", "").strip("_") if slot.route else ""
+    helper = helper if len(helper) <= _LONGEST_PREFIX else ""
     result = helper or _result_name(site.anchor, site.anchor_frame.file)
     return (f"{result}_{noun}" if result and noun not in result else result or noun), False
 
@@ -274,8 +276,10 @@ def _result_name(anchor: ast.Call, file: File) -> str:
 
 def _fits_a_list(slot: Slot) -> bool:
     """Whether each iteration of its one loop builds an item, if any does."""
-    if len(slot.levels) != 1 or (loop := slot.levels[0].loop) is None or slot.route:
+    if len(slot.levels) != 1 or (loop := slot.levels[0].loop) is None:
         return False
+    if slot.route and slot.levels[0].frame is not slot.route[0]:
+        return False  # a helper is handed single items, which may be missing
     for staged in dict.fromkeys(staged for staged, _ in slot.sites):
         paths = []
         for site in (site for owner, site in slot.sites if owner is staged):

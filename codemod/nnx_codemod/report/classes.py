@@ -10,7 +10,7 @@ from nnx_codemod.analysis.size_arguments import describe
 from nnx_codemod.report.model import ClassReport, Outcome, Reason
 
 
-def class_report(project: Project, cls: ModuleClass) -> ClassReport:
+def class_report(project: Project, cls: ModuleClass, family: list[ModuleClass]) -> ClassReport:
     result = project.held_back.get(cls) or project.result(cls)
     report = ClassReport(
         cls.id,
@@ -20,7 +20,7 @@ def class_report(project: Project, cls: ModuleClass) -> ClassReport:
         children=frozenset(
             child.id for child in project.children(cls) if child.framework == "linen" and child is not cls
         ),
-        family=frozenset(member.id for member in project.families()[cls] if member is not cls),
+        family=frozenset(member.id for member in family if member is not cls),
     )
     if isinstance(result, Reason):
         return replace(

@@ -233,6 +233,16 @@ CODES: dict[str, Code] = {
         "Another rank gives a shape error.",
         "Nothing, unless you pass an input of another rank.",
     ),
+    "reads-own-path": Code(
+        "Note: a wrapped child asks where it is",
+        "Through the adapter it has its old name and path. In a model that is built directly it has neither.",
+        "Give the child what it needs as a field.",
+    ),
+    "numpy-attribute": Code(
+        "A NumPy array from `setup` is used as a Python value",
+        "`nnx.jit` traces every array attribute, so it could no longer be a size, a bound or a test.",
+        "Store a tuple, or compute the array in the method.",
+    ),
     "write-during-init": Code(
         "Note: `init` wrote to a variable",
         "Linen's `init` ran the method once, and kept what it wrote. The adapter does too; direct construction runs nothing.",

@@ -46,7 +46,10 @@ class LinenToNNX(internals.WatchedCopies, metaclass=_PassThrough):
     Calls, methods, fields and `setup` attributes are those of the Linen module.
     """
 
-    def __init__(self, module: nn.Module, rngs: nnx.Rngs | None = None):
+    def __init__(
+        self, module: nn.Module, rngs: nnx.Rngs | None = None, *, sizes: Mapping[str, Any] | None = None
+    ):
+        del sizes  # for the codemod: the arguments that the module will take once it is converted
         if not isinstance(module, nn.Module):
             raise TypeError(f"LinenToNNX wraps an instance of a Linen module, not {module!r}.")
         if rngs is not None and not isinstance(rngs, nnx.Rngs):

@@ -3,13 +3,13 @@
 from flax import linen as nn
 
 
-class DepthScale(nn.Module):
-    """A learned scale that starts smaller the deeper the module sits."""
+class DataScale(nn.Module):
+    """A learned scale that starts where the first batch has unit variance."""
 
     @nn.compact
     def __call__(self, x):
-        depth = len(self.scope.path)  # an NNX module does not know where it is
-        scale = self.param("scale", nn.initializers.constant(1 / (1 + depth)), (x.shape[-1],))
+        # An NNX constructor sees sizes, never data.
+        scale = self.param("scale", lambda key: 1 / (1 + x.std(axis=(0, 1))))
         return x * scale
 
 
@@ -22,6 +22,6 @@ class SensorNet(nn.Module):
     def __call__(self, x):
         # Each sensor has its own calibration, so the filters are not shared. NNX has no such layer.
         x = nn.ConvLocal(self.features, kernel_size=(3,), name="local")(x)
-        x = DepthScale()(nn.tanh(x))
+        x = DataScale()(nn.tanh(x))
         x = nn.Dense(self.features, name="mix")(x)
         return nn.Dense(1, name="head")(x.mean(axis=1))[:, 0]

@@ -27,6 +27,7 @@ from nnx_codemod.analysis.values import (
     Seq,
     Variable,
     Weight,
+    as_size,
     code_of,
     holds,
     with_code,
@@ -47,6 +48,8 @@ def attribute(m: Machine, node: ast.Attribute) -> Value:
         owner = probes.measured(m, owner, node.value)
     value = over(m, owner, lambda option: attribute_of(m, option, node.attr, node))
     code = code_of(owner)
+    if code is not None and node.attr == "at":
+        return text(code, ".at")
     if code is None or (code_of(value) is not None and (not m.in_setup or holds(owner, Layer, Weight))):
         return value
     return value if holds(owner, Layer) else with_code(value, text(code, f".{node.attr}"))
@@ -144,6 +147,11 @@ def _layer_attribute(m: Machine, layer: Layer, name: str, node: ast.Attribute | 
     if site.rule and not layer.path:
         if name in site.rule.methods:
             return Method(layer, name)
+        if name == "embedding" and site.rule.linen == "Embed" and node and not m.in_setup:
+            site.real.must_be_native = ("its table is read", node)
+            m.effects += 1
+            m.rewrite(node, text(Source(node.value), ".embedding[...]"))
+            return Array(tuple(as_size(site.values.get(key)) for key in ("num_embeddings", "features")))
         if node and not m.in_setup:
             m.found.layer_fields.append((node, m.file, site.real, name))
         if name in site.fields:

@@ -142,9 +142,15 @@ def _adopt(m: Machine, name: str, value: Value) -> Value:
 
 
 def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr) -> None:
+    if not m.in_setup and m.cls.framework == "nnx":
+        return
     if not m.in_setup:
         m.refuse("unusual-code", f"it sets `{name}` outside `setup`", node)
-    if name.removeprefix("self.") in m.cls.fields and m.cls.framework == "linen":
+    if (
+        name.removeprefix("self.") in m.cls.fields
+        and m.cls.framework == "linen"
+        and m.cls.fields[name[5:]].is_argument
+    ):
         m.refuse("post-init", f"it changes its own field `{name}`", node)
     m.effects += 1
     for member in members(value):

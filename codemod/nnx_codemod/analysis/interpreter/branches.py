@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import replace
 
+from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine, Path
 from nnx_codemod.analysis.program import Assign, Block, Guard, If
 from nnx_codemod.analysis.symbols import (
@@ -29,9 +30,11 @@ from nnx_codemod.analysis.symbols import (
     constant,
     definition_of,
     expanded,
+    integer,
     is_call_time,
     negated,
     rewrite,
+    walk,
 )
 from nnx_codemod.analysis.values import (
     Array,
@@ -186,6 +189,7 @@ def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | Non
     for arm, holds, block in ((then, test, step.then), (otherwise, negated(test), step.otherwise)):
         m.path = before.copy()
         m.path.facts.update(_atoms(holds, True))
+        _learn_ranks(m, holds)
         if not staged:
             block = _enter_call_time_arm(m, holds)
         else:
@@ -200,6 +204,21 @@ def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | Non
     joiner = _Joiner(m, test if staged else Op("flag", (test,)), step if staged else None, paths)
     joiner.join_paths()
     return joiner.join(*results)
+
+
+def _learn_ranks(m: Machine, test: Sym) -> None:
+    """Under `if x.ndim == 4`, the rank is known."""
+    for atom, holds in _atoms(test, True):
+        if (
+            holds
+            and isinstance(atom, Op)
+            and atom.name == "=="
+            and (rank := integer(atom.args[1])) is not None
+        ):
+            for part in walk(atom.args[0]):
+                if isinstance(part, Op) and part.name == "len" and isinstance(span := part.args[0], Span):
+                    if (extra := integer(arithmetic.subtract(atom.args[0], part))) is not None:
+                        m.geometry.with_rank(m.geometry.expand((span,)), rank - extra)
 
 
 def _is_loose(test: Sym) -> bool | None:
@@ -288,7 +307,10 @@ class _Joiner:
         choice = cond(self.test, then, otherwise)
         if not name or self.step is None:
             return choice
-        var = Var("result" if name == RESULT else name.lstrip("~"), choice, generated=name == RESULT)
+        var = Var(name.lstrip("~"), choice)
+        if name.startswith("<"):  # not a variable of the author's
+            held = next((arm for arm in (then, otherwise) if isinstance(arm, Var) and name != RESULT), None)
+            var.name, var.generated = held.name if held else "result", True
         self.step.then.add(Assign(var, then))
         self.step.otherwise.add(Assign(var, otherwise))
         self.m.homes[var] = self.m.home
@@ -362,7 +384,7 @@ class _Joiner:
 
 
 def widths_name(name: str) -> str:
-    return f"{name.removeprefix('self.')}_features" if name and name != RESULT else ""
+    return f"{name.removeprefix('self.')}_features" if name and name[0] != "<" else "widths"
 
 
 def join(m: Machine, test: Sym, then: Value, otherwise: Value) -> Value:

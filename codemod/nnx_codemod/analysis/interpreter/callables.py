@@ -221,6 +221,9 @@ def call_field(m: Machine, function: Sym, method: str, arguments: Arguments) -> 
     m.found.field_calls.append(
         FieldCall(m.entry, field.name, method, arguments, result, m.path.guards, bool(m.levels))
     )
+    if m.probing and holds_modules(m, field.name):
+        m.found.called_fields.add(field.name)
+        return Array(unknown_shape())
     return result
 
 

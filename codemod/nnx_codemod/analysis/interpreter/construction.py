@@ -100,6 +100,8 @@ def construct(
     m: Machine, target: Value, arguments: Arguments, node: ast.Call, partial: Partial | None
 ) -> Value:
     keywords = dict(arguments.keywords)
+    if m.cls.framework == "nnx":
+        keywords.pop("rngs", None)
     parent, name = keywords.pop("parent", None), keywords.pop("name", None)
     if parent and constant(parent.value) != NONE:
         m.refuse("module-api", "it gives a layer an explicit `parent`", node)

@@ -9,10 +9,11 @@ from nnx_codemod.analysis.interpreter.branches import given_facts
 from nnx_codemod.analysis.interpreter.carries import Changes
 from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.quoting import in_reach
+from nnx_codemod.analysis.interpreter.sequences import with_width
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Site, Source, Use
 from nnx_codemod.analysis.symbols import Input, Library, Op, Value, call, text
-from nnx_codemod.analysis.values import Argument, Arguments, Layer, Map, Opaque, Seq, map_sizes
+from nnx_codemod.analysis.values import Argument, Arguments, Layer, Map, Opaque, Seq, as_size, map_sizes
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin
 from nnx_codemod.rules.linen_names import MODULE_API
 
@@ -24,6 +25,8 @@ def call_layer(
     m.effects += 1
     if m.in_setup:
         m.refuse("unusual-code", "it calls a layer in `setup`", node)
+    if method == "with_fields" and m.cls.framework == "nnx":
+        return layer
     if method == "apply" and is_direct and site.rule and not layer.path:
         return _with_other_weights(m, layer, arguments, node)
     if method in MODULE_API:
@@ -73,6 +76,12 @@ def _call(m: Machine, site: Site, use: Use, arguments: Arguments, node: ast.Call
     if site.rule:
         site.wrap("layer-option", f"its method `{use.method}` is called")
     m.escape(Seq((*arguments.values, *site.arguments.values)))
+    if (
+        site.label.endswith("ConvLocal")
+        and not site.child
+        and (features := site.arguments.bound(["features"]).get("features"))
+    ):
+        return with_width(as_size(features.value))
     if site.is_uncertain and not site.arguments.values and len(arguments.values) == 1:
         return children.result_of_factory(m, site, arguments.values[0])
     return Opaque()

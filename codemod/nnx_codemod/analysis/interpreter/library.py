@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.interpreter import callables, construction, functions, sequences
+from nnx_codemod.analysis.interpreter import callables, construction, functions, nnx_code, sequences
 from nnx_codemod.analysis.interpreter.branches import narrowed
 from nnx_codemod.analysis.interpreter.builtins import BUILT_INS
 from nnx_codemod.analysis.interpreter.names import PLAIN_LIBRARIES
@@ -51,6 +51,10 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         and (result := BUILT_INS[name](m, values, arguments, node))
     ):
         return result
+    if m.cls.framework == "nnx" and (result := nnx_code.call_nnx(m, name, arguments, node)):
+        return result
+    if name.startswith("flax.nnx.bridge") and name.endswith(("ToLinen", "to_linen")):
+        return construction.construct(m, function, arguments, node, None)
     if name == "functools.partial" and values:
         return _partial(m, arguments, node)
     if name.startswith("nnx_runtime.") and values and (result := _runtime(m, name, arguments, node)):
@@ -92,6 +96,8 @@ def follow_callbacks(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
 
 
 def call_transformed(m: Machine, function: Transformed, arguments: Arguments, node: ast.Call) -> Value:
+    if function.transform.startswith("flax.nnx."):
+        return nnx_code.call_nnx_transform(m, function, arguments, node)
     if function.transform.startswith("flax.linen."):
         return construction.construct(m, function, arguments, node, None)
     if function.transform in _SAME_SHAPES:

@@ -305,7 +305,10 @@ def _loop_to_fuse(
     current = {level.loop.final for level in m.levels if level.loop}
     loops: list[Loop] = []
     for source in [*lists, *indexed]:
-        if (found := sequences.only_loop(source)) and found[0] not in (*loops, *current):
+        if (found := sequences.only_loop(source, by_index=m.cls.framework == "nnx")) and found[0] not in (
+            *loops,
+            *current,
+        ):
             loop = found[0]
             is_as_long = count is not None and loop.count is not None and arithmetic.same(count, loop.count)
             is_in_reach = all(outer.final in current for outer in m.homes[loop.index].loops[:-1])

@@ -13,7 +13,7 @@ from dataclasses import replace
 from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
-from nnx_codemod.analysis.site import Eager, InputDtype
+from nnx_codemod.analysis.site import Eager, InputDtype, ProbedField
 from nnx_codemod.analysis.symbols import (
     FALSE,
     LOOSE,
@@ -64,13 +64,22 @@ class _NotProbeable(Exception):
 
 
 def shadow(m: Machine, name: str, value: Value, source: ast.expr | None, position: int | None = None) -> None:
-    if not m.probing or m.in_setup:
+    if not m.probing or m.in_setup or holds(value, Layer) or not holds(value, Array, Input, Opaque):
+        m.locals.pop(f"~{name}", None)
         return
     code = _struct(m, value, source if position is None else None)
     if position is not None and source is not None and is_unknown(code):
         code = Op("[]", (_struct(m, Opaque(), source), Const(position)))
-    m.locals[f"~{name}"] = m.define(name, code)
-    m.locals[f"~{name}"].definition = None  # type: ignore[attr-defined]
+    m.locals[f"~{name}"] = var = m.define(name, code)
+    var.definition = None
+
+
+def shadow_inputs(m: Machine, frame: Frame) -> None:
+    variables = m.path.variables[frame]
+    for name, value in list(variables.items()) if m.probing and not m.in_setup else ():
+        if isinstance(value, Input):
+            variables[f"~{name}"] = var = m.define(name, _struct(m, value, None))
+            var.definition = None
 
 
 def shadow_parameters(m: Machine, frame: Frame) -> None:
@@ -142,6 +151,8 @@ def measured_arguments(m: Machine, arguments: Arguments) -> Arguments:
 
 def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
     """Code for the shape and dtype of a call-time value."""
+    if isinstance(node, ast.Name) and (known := _as_sym(m.lookup(f"~{node.id}"))):
+        return known
     if isinstance(value, Input):
         if _KEY_WORDS.search(value.name):
             return call(Library("jax.random.key"), Const(0))
@@ -150,13 +161,13 @@ def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
     if node is None:
         return _from_sizes(m, value)
     if isinstance(node, ast.Name):
-        return _as_sym(m.lookup(f"~{node.id}")) or _from_sizes(m, value)
+        return _from_sizes(m, value)
     if isinstance(value, Array):
         for part in ast.walk(node):  # a step that keeps the shape needs no probe
             other = m.values.get(part)
             if (
                 isinstance(part, ast.Name)
-                and isinstance(other, Array | Input)
+                and (isinstance(other, Array) or other in m.geometry.arrays)
                 and other not in m.found.integral
             ):
                 if m.geometry.of(other) == m.geometry.of(value) and not isinstance(other, Weight):
@@ -257,6 +268,9 @@ class _Probe:
             value = m.lookup(f"self.{node.attr}") or (Field(node.attr) if node.attr in m.cls.fields else None)
             if value is not None and holds(value, Layer):
                 return self._layer(value)
+        if isinstance(value, Field) and value.name in m.found.called_fields:
+            self.layers[value.name] = text(value, Op("needs", (ProbedField(value.name),)))
+            return text(value.name)
         source = value.source if isinstance(value, Query) and value.kind == "value" else value
         if (
             isinstance(source, Input)

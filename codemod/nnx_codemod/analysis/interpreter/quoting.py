@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterable, Mapping
 
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -93,22 +94,25 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
             holes.append((part, rewrite(code, unhide)))
         else:
             return None
-    if any(isinstance(inner, ast.JoinedStr) for inner in ast.walk(node)):
-        return _quoted_with_format_strings(m.file, node, holes)
+    for position, (part, code) in enumerate(holes):
+        ancestors = itertools.takewhile(
+            lambda outer: isinstance(outer, ast.expr | ast.comprehension | ast.keyword),
+            m.file.ancestors(part),
+        )
+        if strings := [outer for outer in ancestors if isinstance(outer, ast.JoinedStr)]:
+            if not _is_where_ast_says(m.file, part):
+                return None
+            quote = m.file.source(strings[-1])[-1]
+            holes[position] = (part, Op("formatted", (code, Const(quote))))
     return spliced(m.file, node, holes)
 
 
-def _quoted_with_format_strings(file: File, node: ast.AST, holes: list[tuple[ast.AST, Sym]]) -> Sym | None:
+def _is_where_ast_says(file: File, node: ast.AST) -> bool:
     """Before Python 3.12, positions inside an f-string of several lines can be wrong."""
-    for part, _ in holes:
-        try:
-            if ast.dump(ast.parse(f"({file.source(part)})", mode="eval").body) != ast.dump(part).replace(
-                "Store", "Load"
-            ):
-                return None
-        except (SyntaxError, IndexError):
-            return None
-    return spliced(file, node, holes)
+    try:
+        return ast.unparse(ast.parse(f"({file.source(node)})", mode="eval").body) == ast.unparse(node)
+    except (SyntaxError, IndexError):
+        return False
 
 
 def _root_of_reference(node: ast.AST) -> ast.Name | None:

@@ -8,10 +8,11 @@ import re
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.eligibility import is_functional
 from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.interpreter import calls, expressions, functions, statements
+from nnx_codemod.analysis.interpreter import calls, expressions, functions, probes, statements
 from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
-from nnx_codemod.analysis.symbols import NONE, SELF, Const, Input, Query, Sym, Value
-from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self, Seq
+from nnx_codemod.analysis.stored_data import declared_sizes
+from nnx_codemod.analysis.symbols import NONE, RNGS, SELF, Const, Field, Input, Query, Sym, Value
+from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self, Seq, as_sequence
 from nnx_codemod.project.file import defaults, parameters
 
 _SCALAR_TYPES = re.compile(r"(Optional\[)?(int|float|bool|str)\]?( \| None)?")
@@ -50,7 +51,7 @@ def interpret(cls: ModuleClass, context: Context, *, probing: bool = False) -> I
 
 
 def _run(m: Interpreter) -> Interpreter:
-    for name in _SETUP:
+    for name in _SETUP if m.cls.framework == "linen" else ("__init__",):
         if found := m.cls.method(name):
             _run_method(m, *found)
     after_setup = m.path
@@ -111,4 +112,11 @@ def _run_method(m: Machine, node: ast.FunctionDef, owner: ModuleClass) -> Value:
         variables[node.args.vararg.arg] = Seq((Rest(),))
     if any(decorator.startswith("jax.vmap") for decorator in owner.decorators(node)):
         variables.update({name: Opaque() for name in variables if name != "self"})
+    if node.name == "__init__":
+        sizes = {size.name: next(iter(size.sources.values())) for size in declared_sizes(m.cls)}
+        for name, spec in m.cls.fields.items():
+            is_integer = spec.annotation is not None and ast.unparse(spec.annotation) == "int"
+            variables[name] = as_sequence(sizes.get(name) or Field(name, is_integer))
+        variables["rngs"] = RNGS
+    probes.shadow_inputs(m, frame)
     return functions.run(m, frame)

@@ -112,10 +112,13 @@ def concatenated(m: Machine, op: ast.AST, left: Value, right: Value) -> Value:
     return Opaque()
 
 
-def only_loop(value: Value) -> tuple[Loop, Value] | None:
-    """The loop that made one item of `value` in each iteration, and that item."""
+def only_loop(value: Value, *, by_index: bool = False) -> tuple[Loop, Value] | None:
+    """The loop that made one item of `value` in each iteration, and that item.
+
+    `by_index` is for containers that the codemod wrote, which have an iteration's item under its number if at all.
+    """
     if isinstance(value, Seq) and len(value.items) == 1 and isinstance(each := value.items[0], Each):
-        if each.loop and each.guard is None and not isinstance(each.item, Each):
+        if each.loop and (each.guard is None or by_index) and not isinstance(each.item, Each):
             return each.loop.final, each.item
     return None
 
@@ -151,7 +154,7 @@ def item(m: Machine, value: Seq, key: Value) -> Value:
             return value.items[position] if -len(value.items) <= position < len(value.items) else Impossible()
     if value.widths:
         return with_width(Op("[]", (value.widths, as_size(key))))
-    if (found := only_loop(value)) and isinstance(key, Sym):
+    if (found := only_loop(value, by_index=m.cls.framework == "nnx")) and isinstance(key, Sym):
         if unalias(key) is unalias(found[0].index):
             return found[1]
     return any_item(m, value)

@@ -124,6 +124,7 @@ class Findings:
     #: Call statements that have no counterpart in NNX.
     dropped: dict[ast.stmt, File] = field(default_factory=dict)
     field_calls: list[FieldCall] = field(default_factory=list)
+    called_fields: set[str] = field(default_factory=set)
     field_attributes: dict[str, set[str]] = field(default_factory=dict)
     #: Inputs that may be `None`, and those that are used as indices.
     optional: set[Input] = field(default_factory=set)
