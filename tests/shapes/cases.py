@@ -11,6 +11,8 @@ AT_ANY_RANK = parse("""
 x + y ; x * 2 ; x > 0 ; dense(x, 1) * x ; dense(x, h) + dense(y, h) ; x * y[..., :1] ; mystery * dense(x, 6)
 x + jnp.zeros((1, 1, x.shape[-1])) ; x[..., None] * jnp.arange(h) ; x[:, None] * jnp.arange(7)[None, :]
 jnp.concatenate([x, y] if h != 2 else [x], -1) ; x.reshape((-1, h) if k != 2 else (-1, 1, 2))
+lax.dot_general(x, jnp.ones((x.shape[-1], h)), (((x.ndim - 1,), (0,)), ((), ()))) ; x[..., None].sum(x.ndim - 1)
+jnp.concatenate([x, y], axis=x.ndim - 1) ; jnp.split(dense(x, 2 * h), 2, x.ndim - 1)[0] ; 2: x.swapaxes(x.ndim - 2, -1)
 jnp.where(x > 0, x, 0.0) ; jnp.clip(x, min=0) ; jnp.maximum(x, y) ; jnp.add(x, y) ; lax.select(x > 0, x, y)
 lax.clamp(0.0, x, 1.0) ; jnp.broadcast_arrays(x, dense(x, 1))[1] ; x.astype('int32') ; x.copy() ; x.real
 lax.stop_gradient((x, dense(x, h)))[1] ; jnp.cumsum(x, axis=0) ; x.cumsum() ; jnp.sort(x) ; nn.glu(x)
@@ -95,6 +97,7 @@ jnp.take_along_axis(x, x[:, :1].astype('int32'), 1) ; lax.dot_general(x, y, (((1
 
 #: The last size may be unknown, but nothing false may be claimed.
 HARD = parse("""
+jnp.stack([x, y], x.ndim - 1) ; jnp.expand_dims(x, x.ndim - 1) ; jax.nn.one_hot(x.astype("int32"), h, axis=x.ndim - 1)
 x.squeeze() ; dense(x, 1).squeeze() ; x[..., h - k :] ; x[..., :: -h] ; jnp.arange(0, h, 0.5) ; jnp.sum(x, axis=k - 2)
 jnp.concatenate([x, y], axis=k - 2) ; jnp.split(x, h, axis=-1)[0] ; jnp.repeat(x, h, k - 2) ; jnp.pad(x, ((1, 2),))
 nn.avg_pool(z := nn.avg_pool(x, (2,)), (2,)).reshape(*z.shape[:-1], -1) ; x.reshape(x.shape[0], x.shape[-1], -1)

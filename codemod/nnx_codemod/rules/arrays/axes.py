@@ -8,7 +8,7 @@ from nnx_codemod.analysis.geometry import Geometry, rank
 from nnx_codemod.analysis.spans import blurred, split_span
 from nnx_codemod.analysis.symbols import ONE, Sym, Value, integer
 from nnx_codemod.analysis.values import Shape
-from nnx_codemod.rules.arrays.call import Call, array, integers, is_none, rule
+from nnx_codemod.rules.arrays.call import Call, array, axes_in, is_none, rule
 
 
 def permuted(geometry: Geometry, shape: Shape, order: Sequence[int] | None) -> Shape | None:
@@ -49,7 +49,7 @@ def removed(geometry: Geometry, shape: Shape, axes: Sequence[int]) -> Shape | No
 
 
 def _transposed(call: Call, order: Value | None) -> Value:
-    axes = integers(order)
+    axes = axes_in((), order)
     if axes is None and not is_none(order):
         return array(blurred(call.shape()))
     return array(permuted(call.geometry, call.shape(), axes))
@@ -73,7 +73,7 @@ def _swapaxes(call: Call) -> Value:
 @rule(numpy="moveaxis")
 def _moveaxis(call: Call) -> Value:
     shape = call.shape()
-    sources, targets = integers(call.get(1, "source")), integers(call.get(2, "destination"))
+    sources, targets = axes_in(shape, call.get(1, "source")), axes_in(shape, call.get(2, "destination"))
     found = call.geometry.locate(shape, sources + targets) if sources and targets else None
     if found is None or sources is None:
         return array(blurred(shape))
@@ -89,7 +89,7 @@ def _moveaxis(call: Call) -> Value:
 
 @rule(numpy="expand_dims", lax="expand_dims")
 def _expand_dims(call: Call) -> Value | None:
-    axes = integers(call.get(1, "axis", "dimensions"))
+    axes = axes_in((), call.get(1, "axis", "dimensions"))
     value = call.get(0, "a", "array")
     if axes is None or isinstance(value, Sym):
         return None
@@ -108,7 +108,7 @@ def _expand_dims(call: Call) -> Value | None:
 def _squeeze(call: Call) -> Value:
     shape, value = call.shape(), call.get(1, "axis", "dimensions")
     if not is_none(value):
-        axes = integers(value)
+        axes = axes_in(shape, value)
         return array(None if axes is None else removed(call.geometry, shape, axes))
     if all(integer(size) is not None for size in shape):
         return array(tuple(size for size in shape if integer(size) != 1))

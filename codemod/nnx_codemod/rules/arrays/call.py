@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.geometry import Geometry, unknown_shape
-from nnx_codemod.analysis.symbols import NONE, Value, constant, integer
+from nnx_codemod.analysis.spans import rank_key
+from nnx_codemod.analysis.symbols import NONE, Const, Op, Span, Sym, Value, constant, integer
 from nnx_codemod.analysis.values import Array, Seq, Shape, as_sequence
 
 _FIRST_NAMES = ("x", "a", "operand", "array", "inputs", "arr", "ary", "m", "A", "image", "tensor")
@@ -33,9 +35,11 @@ class Call:
         return self.geometry.of_array(self.get(position, *names))
 
     def axis(self, position: int, default: int | None, name: str = "axis") -> int | None:
-        """One axis, or `None` if it is not a constant integer."""
+        """One axis of the first argument, or `None` if it is not known which."""
         value = self.get(position, name)
-        return default if value is None else integer(value)
+        if value is None:
+            return default
+        return axis_in(self.shape(), value) if integer(value) is None else integer(value)
 
     def rest(self, position: int, *names: str) -> Value | None:
         """A tuple that a method also takes spread out, as in `x.reshape(2, 3)`."""
@@ -84,11 +88,21 @@ def items(value: Value | None) -> tuple[Value, ...] | None:
     return value.items if isinstance(value, Seq) and value.is_fixed else None
 
 
-def integers(value: Value | None) -> list[int] | None:
-    """One constant integer, or several."""
+def axis_in(shape: Shape, value: Value | None) -> int | None:
+    """An axis of `shape`. One that is written as `x.ndim - 1` counts from the back."""
+    root, extra = rank_key(shape)
+    if integer(value) is not None or root is None or not isinstance(value, Sym):
+        return integer(value)
+    length = arithmetic.add(Op("len", (Span(root),)), Const(extra))
+    axis = integer(arithmetic.canonical(arithmetic.subtract(value, length)))
+    return axis if axis is not None and axis < 0 else None
+
+
+def axes_in(shape: Shape, value: Value | None) -> list[int] | None:
+    """One axis of `shape`, or several."""
     found = items(value)
-    numbers = [integer(item) for item in ((value,) if found is None else found)]
-    return None if None in numbers else [number for number in numbers if number is not None]
+    axes = [axis_in(shape, item) for item in ((value,) if found is None else found)]
+    return None if None in axes else [axis for axis in axes if axis is not None]
 
 
 def array(shape: Shape | None) -> Array:

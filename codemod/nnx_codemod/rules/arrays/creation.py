@@ -110,7 +110,7 @@ def _meshgrid(call: Call) -> Value | None:
 
 @rule(nn="one_hot")
 def _one_hot(call: Call) -> Value:
-    shape, axis = call.geometry.of(call.get(0, "x")), call.axis(-1, -1)
+    shape, axis = call.geometry.of(call.get(0, "x")), integer(call.keywords.get("axis", Const(-1)))
     return array(
         None if axis is None else inserted(call.geometry, shape, axis, as_size(call.get(1, "num_classes")))
     )

@@ -26,7 +26,7 @@ from nnx_codemod.analysis.symbols import (
 )
 from nnx_codemod.analysis.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size
 from nnx_codemod.rules.arrays.axes import inserted, removed
-from nnx_codemod.rules.arrays.call import Call, array, is_none, items, rule
+from nnx_codemod.rules.arrays.call import Call, array, axis_in, is_none, items, rule
 from nnx_codemod.rules.arrays.indexing import Slice, sliced
 
 _MOST_PARTS = 64
@@ -144,17 +144,13 @@ def stacked(geometry: Geometry, parts: Seq, axis: int | None) -> Shape | None:
 @rule(numpy="concatenate concat", lax="concatenate")
 def _concatenate(call: Call) -> Value:
     given = call.get(1, "axis", "dimension")
-    axis = 0 if given is None else integer(given)
-    # Code that leaves the axis out is often written for vectors.
-    is_inner = given is not None and axis == 0
-    arrays = call.get(0, "arrays", "operands")
-    return Array(
-        _over_lists(
-            call.geometry,
-            arrays,
-            lambda parts: concatenated(call.geometry, parts, axis, assume_inner=is_inner),
-        )
-    )
+
+    def join(parts: Seq) -> Shape | None:
+        axis = 0 if given is None else axis_in(_member_shapes(call.geometry, parts)[0], given)
+        # Code that leaves the axis out is often written for vectors.
+        return concatenated(call.geometry, parts, axis, assume_inner=given is not None and axis == 0)
+
+    return Array(_over_lists(call.geometry, call.get(0, "arrays", "operands"), join))
 
 
 @rule(numpy="append")
@@ -167,10 +163,9 @@ def _append(call: Call) -> Value | None:
 
 @rule(numpy="stack")
 def _stack(call: Call) -> Value:
+    axis = integer(call.get(1, "axis") or Const(0))
     return Array(
-        _over_lists(
-            call.geometry, call.get(0, "arrays"), lambda parts: stacked(call.geometry, parts, call.axis(1, 0))
-        )
+        _over_lists(call.geometry, call.get(0, "arrays"), lambda parts: stacked(call.geometry, parts, axis))
     )
 
 

@@ -10,7 +10,7 @@ from nnx_codemod.analysis.geometry import Geometry, rank, unknown_shape
 from nnx_codemod.analysis.spans import chain, opened
 from nnx_codemod.analysis.symbols import Sym, Unknown, Value, integer
 from nnx_codemod.analysis.values import Array, Shape
-from nnx_codemod.rules.arrays.call import Call, array, integers, items, rule, string
+from nnx_codemod.rules.arrays.call import Call, array, axes_in, items, rule, string
 
 DOTS = "..."
 
@@ -121,27 +121,26 @@ def _paired(
 
 @rule(numpy="tensordot")
 def _tensordot(call: Call) -> Value | None:
-    axes = call.get(2, "axes")
+    axes, shapes = call.get(2, "axes"), (call.shape(), call.shape(1, "b"))
     count = 2 if axes is None else integer(axes)
     pair = (
-        [[*range(-count, 0)], [*range(count)]]
-        if count is not None
-        else [integers(i) for i in items(axes) or ()]
+        list(map(axes_in, shapes, items(axes) or ()))
+        if count is None
+        else [[*range(-count, 0)], [*range(count)]]
     )
     if len(pair) != 2 or pair[0] is None or pair[1] is None:
         return None
-    return _paired(call.geometry, call.shape(), call.shape(1, "b"), pair[0], pair[1])
+    return _paired(call.geometry, *shapes, pair[0], pair[1])
 
 
 @rule(lax="dot_general")
 def _dot_general(call: Call) -> Value | None:
-    numbers = [
-        integers(axes) for pair in items(call.get(2, "dimension_numbers")) or () for axes in items(pair) or ()
-    ]
+    left, right = call.shape(0, "lhs"), call.shape(1, "rhs")
+    pairs = items(call.get(2, "dimension_numbers")) or ()
+    numbers = [axes for pair in pairs for axes in map(axes_in, (left, right), items(pair) or ())]
     known = [axes for axes in numbers if axes is not None]
     if len(known) != 4:
         return None
-    left, right = call.shape(0, "lhs"), call.shape(1, "rhs")
     return _paired(call.geometry, left, right, known[2] + known[0], known[3] + known[1], len(known[2]))
 
 

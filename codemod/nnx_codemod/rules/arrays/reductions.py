@@ -8,11 +8,11 @@ from nnx_codemod.analysis.spans import blurred
 from nnx_codemod.analysis.symbols import ONE, Const, Span, Sym, Unknown, Value
 from nnx_codemod.analysis.values import Array, Seq, Shape, as_size
 from nnx_codemod.rules.arrays.axes import removed
-from nnx_codemod.rules.arrays.call import Call, Rule, array, flag, integers, is_none, rule
+from nnx_codemod.rules.arrays.call import Call, Rule, array, axes_in, flag, is_none, rule
 
 
 def reduced(geometry: Geometry, shape: Shape, axis: Value | None, keepdims: bool | None) -> Shape | None:
-    axes = integers(axis)
+    axes = axes_in(shape, axis)
     if keepdims is None:
         return None
     if is_none(axis):
