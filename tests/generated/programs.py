@@ -54,7 +54,9 @@ class Program:
     config_seed: int = 0
 
 
-seeds = st.integers(0, 999)
+# Hypothesis mixes in integers of 100 and up that it finds in the project's source. With every choice below
+# that, a seed draws the same programs after the source has changed.
+seeds = st.builds(lambda high, low: 100 * high + low, st.integers(0, 99), st.integers(0, 99))
 
 
 @st.composite
@@ -64,7 +66,7 @@ def _steps(draw, without, needs, depth=0):
     names = [name for name in names if name not in nesting] if depth == 2 else names + nesting
     steps = []
     for _ in range(draw(st.integers(1, 2 if depth else 4))):
-        name, body = draw(st.sampled_from(names)), ()
+        name, body = draw(st.sampled_from(names[draw(st.integers(0, 1)) :: 2])), ()
         if name in nesting:
             body = draw(_steps(without | {"once"}, needs, depth + 1))
         steps.append(Step(name, draw(seeds), body))

@@ -49,7 +49,7 @@ FIELDS = {
     "depth": ("int", "2", ["layers", "n"]),
     "flag": ("bool", "True", ["train", "deterministic", "use_running_average", "eval"]),
     "sizes": ("Sequence[int]", "(4, 6)", ["linears", "shape"]),
-    "act": ("Callable", "nn.relu", ["norm", "rngs"]),
+    "act": ("Callable", "nn.relu", ["norm", "activation", "nnx", "layer", "linear", "dropout", "rngs"]),
 }
 LAYERS = [
     "nn.Dense({})",
@@ -68,10 +68,10 @@ KEEPING_LAYERS = [
     "nn.PReLU()",
 ]
 IMPORTS = {
-    "import flax.linen as nn": "nn.",
-    "from flax import linen as nn": "nn.",
-    "from flax import linen": "linen.",
-    "import flax.linen": "flax.linen.",
+    "import flax.linen as nn": "nn",
+    "from flax import linen as nn": "nn",
+    "from flax import linen": "linen",
+    "import flax.linen": "flax.linen",
 }
 #: Code that has nothing to do with Linen, in a form that a formatter would change.
 BYSTANDERS = [
@@ -145,6 +145,8 @@ class _Class:
 
     def step(self, step, variables, indices):
         construct, choose = CONSTRUCTS[step.construct], Chooser(step.seed)
+        if "child" in construct.tags and not self.words["Child"]:  # shrinking took the class away
+            return "pass"
         self.is_compact |= "plain" not in construct.tags
         words = dict(self.words)
         for key, plain in (("a", "first"), ("b", "second"), ("c", "third"), ("i", "index")):
@@ -242,7 +244,7 @@ def render(program):
 
     def styled(text):
         text = re.sub(r"^(    )+", lambda match: indent * (len(match[0]) // 4), text, flags=re.M)
-        return re.sub(r"\bnn\.", prefix, text).replace('"', quote)
+        return re.sub(r"\bnn\b", prefix, text).replace('"', quote)
 
     future = "from __future__ import annotations\n\n" if choose.chance(0.2) else ""
     start = f"{future}{HEADER}{statement}\n"
