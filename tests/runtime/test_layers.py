@@ -188,3 +188,12 @@ def test_factories(conv, norm, kinds):
     model = adapter.to_nnx(linen[1], x)
     assert (type(model.first), type(model.second)) == kinds
     np.testing.assert_allclose(np.float32(jax.jit(lambda m: m(x))(model)), np.float32(linen[0]), atol=1e-5)
+
+
+def test_attention_takes_a_mask_that_spans_one_of_two_batch_axes():
+    pair = holding(
+        lambda: nn.MultiHeadDotProductAttention(2),
+        lambda rngs: nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs),
+    )
+    inputs, mask = data(2, 3, 3, 4), data(2, 1, 1, 3, 3) > 0
+    assert_same(*jax.jit(lambda: [model.init_with_output(KEY, inputs, mask=mask) for model in pair])())

@@ -309,3 +309,14 @@ def test_partitioning_needs_no_mesh_and_comes_back():
     load_linen_variables(fresh, variables)
     assert variables["params"]["logical"].names == ("embed",)
     assert_same(to_linen_variables(fresh), variables)
+
+
+def test_a_lifted_setup_class_runs_and_keeps_its_name():
+    class Named(nn.Module):
+        def setup(self):
+            self.gain = self.param("gain", nn.initializers.ones, ())
+
+        def __call__(self, x):
+            return x * self.gain * len(self.name)
+
+    assert_same(wrap(nn.remat(Named)(name="abc"), x)(x), 3 * x)

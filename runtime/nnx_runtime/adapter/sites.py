@@ -13,6 +13,7 @@ from flax.core import Scope
 
 from nnx_runtime import internals
 from nnx_runtime.adapter.keys import LinenStream
+from nnx_runtime.layers.attention import exact_attention
 from nnx_runtime.paths import ModulePlace
 
 if TYPE_CHECKING:
@@ -102,6 +103,8 @@ class Site:
             setattr(module, name, answer(self.scope, *arguments))
         if self.session.initializing and isinstance(module, nnx.BatchNorm):
             module.axis_name = None
+        if _attends_as_linen_could(module):
+            module.attention_fn = exact_attention
         vars(module)[SITE] = self
         object.__setattr__(module, "__class__", _tracked_class(plain_class(type(module))))
 
@@ -200,6 +203,13 @@ class Site:
                 value = variable.get_raw_value()
                 value = self.scope.get_variable(collection, name, ()) + value if appends else value
                 self.scope.put_variable(collection, name, value)
+
+
+def _attends_as_linen_could(module: Any) -> bool:
+    """NNX's default kernel rounds differently from Linen's, and refuses some masks that Linen took."""
+    if not isinstance(module, nnx.MultiHeadAttention):
+        return False
+    return module.attention_fn is nnx.dot_product_attention and module.num_kv_heads == module.num_heads
 
 
 def _attend(function: Any, layer: nnx.MultiHeadAttention, /, *args: Any, **kwargs: Any) -> Any:

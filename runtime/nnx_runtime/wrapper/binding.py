@@ -57,7 +57,9 @@ def bind(module: nn.Module, scope: Scope, fields: Mapping[str, Any]) -> nn.Modul
             copies[instance] = child.clone(parent=parent, **map_modules(copy, fields_of(child)))
         return copies[instance]
 
-    return module.clone(parent=scope, name=scope.name, **map_modules(copy, {**fields_of(module), **fields}))
+    return module.clone(
+        parent=scope, name=scope.name or module.name, **map_modules(copy, {**fields_of(module), **fields})
+    )
 
 
 def with_mode(module: nn.Module, mode: Mapping[str, bool]) -> nn.Module:

@@ -36,7 +36,7 @@ def _interceptor(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
 
         def make_rng(name: str = "params") -> Any:
             note_draw(scope, name)
-            return Scope.make_rng(scope, name)
+            return type(scope).make_rng(scope, name)
 
         scope.make_rng = make_rng
     return call(*args, **kwargs)
