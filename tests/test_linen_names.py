@@ -1,0 +1,128 @@
+"""`docs/linen-names.md` is generated from the rule tables. `scripts/refresh` brings it up to date."""
+
+import ast
+from collections import Counter
+from pathlib import Path
+
+from flax import linen
+
+from nnx_codemod.rules import linen_names as names
+from nnx_codemod.rules.layers import LAYERS
+
+PAGE = Path(__file__).parents[1] / "docs" / "linen-names.md"
+
+INTRODUCTION = """\
+# Linen's names
+
+What becomes of each public name of `flax.linen`. The codes in brackets are [reason codes](reasons.md).
+
+## Layers
+
+A layer that is given one of the options in the last column, in its constructor or its call, is held in `LinenToNNX`
+(`layer-option`). [Limits](limits.md#layers) has the other such cases, and the [runtime](runtime.md#exact-layers) describes
+the layers that it supplies."""
+
+#: Heading, what happens, and the names that it happens to.
+GROUPS = [
+    (
+        "Layers without a twin",
+        "Held in `LinenToNNX`; the class around them is still converted (`no-twin`).",
+        names.LINEN_ONLY_LAYERS,
+    ),
+    (
+        "Parts of a class",
+        "Translated with the class: it extends `nnx.Module`, and builds its layers in `__init__`.",
+        names.STRUCTURE,
+    ),
+    (
+        "Partitioning",
+        "An initializer with these becomes one with `nnx.with_partitioning`, and needs no mesh to be built.",
+        names.PARTITIONING,
+    ),
+    (
+        "Lifted transforms",
+        "Round a class, they get their NNX form where that is exact, and are otherwise held in `LinenToNNX`\n"
+        "(`lifted-transform`). Round a function or method, they keep the class in Linen (`linen-transform`).",
+        names.LIFTS,
+    ),
+    (
+        "Functions that need a Linen scope",
+        "A class that uses one on itself stays Linen (`linen-transform`).",
+        names.SCOPE_BOUND | names.LIFTED_CONTROL_FLOW,
+    ),
+    (
+        "Left as they are",
+        "These need no module scope, so they work inside an NNX module, or on the adapter.",
+        names.SCOPE_FREE,
+    ),
+    (
+        "Submodules",
+        "A name that is reached through one of these is treated like the same name above. From `partitioning`,\n"
+        "`param_with_axes` is translated and the sharding constraints are left as they are; the rest needs a Linen scope.",
+        names.SUBMODULES,
+    ),
+]
+
+
+def listed(words):
+    return ", ".join(f"`{word}`" for word in sorted(words))
+
+
+def short(dotted):
+    return dotted.removeprefix("flax.")
+
+
+def page():
+    layers = [
+        f"| `{name}` | `{short(rule.twin)}` | {listed(rule.linen_only)} |"
+        for name, rule in sorted(LAYERS.items())
+    ]
+    moved = {name: twin for name, twin in sorted(names.RENAMED.items()) if twin != f"flax.nnx.{name}"}
+    blocks = [
+        INTRODUCTION,
+        "\n".join(["| Linen | Becomes | Wrapped if given |", "|---|---|---|", *layers]),
+        "## Functions with a twin",
+        f"These have the same name in `nnx`: {listed(names.RENAMED.keys() - moved.keys())}.",
+        "\n".join(
+            ["| Linen | Becomes |", "|---|---|", *(f"| `{n}` | `{short(t)}` |" for n, t in moved.items())]
+        ),
+    ]
+    for heading, fate, group in GROUPS:
+        blocks += [f"## {heading}", fate, listed(group)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def public_names():
+    """Importing a submodule adds it to `dir(linen)`, so those that the package does not import itself are left out."""
+    tree = ast.parse(Path(linen.__file__).read_bytes())
+    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
+    exported = {alias.asname or alias.name for node in imports for alias in node.names}
+    return exported | {node.module.partition(".")[0] for node in imports if node.level and node.module}
+
+
+def test_the_page_is_current():
+    assert PAGE.read_text("utf-8") == page(), "run `scripts/refresh`"
+
+
+def test_every_public_name_has_one_fate():
+    fates = Counter([*LAYERS, *names.RENAMED, *(name for _, _, group in GROUPS for name in group)])
+    assert {name for name in public_names() if fates[name] != 1} == set()
+
+
+def test_every_listed_name_exists():
+    submodules = [getattr(linen, name) for name in names.SUBMODULES if hasattr(linen, name)]
+    assert {
+        name for name in names.LINEN_NAMES if not any(hasattr(m, name) for m in (linen, *submodules))
+    } == set()
+
+
+def test_every_module_class_is_known_as_one():
+    values = {name: getattr(linen, name) for name in public_names()}
+    classes = {
+        name for name, value in values.items() if isinstance(value, type) and issubclass(value, linen.Module)
+    }
+    assert classes - {"Module", "RNNCellBase"} <= names.MODULE_CLASSES
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
