@@ -151,3 +151,18 @@ def test_two_hosts_on_loopback(tmp_path):
     # Each host has two devices, so this mesh spans both.
     (run,) = reports[0]["classes"][0]["mesh_runs"]
     assert (run["mesh"], run["sharded_arrays"]) == ("data=2,model=2", 2)
+
+
+def test_an_original_that_crashes_on_the_mesh_is_compared_without_it(tmp_path):
+    on_mesh = "os._exit(6) if jax.sharding.get_abstract_mesh().axis_names else x"
+    texts = {
+        "linen": "import os, jax\nfrom flax import linen as nn\n"
+        + LINEN.format(name="Net", field="", result=on_mesh),
+        "nnx": "from flax import nnx\n" + NNX.format(name="Net", result="x"),
+    }
+    for version, text in texts.items():
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "net.py").write_text(text)
+    result = CliRunner().invoke(main, ["verify", str(tmp_path / "nnx"), "--against", str(tmp_path / "linen")])
+    assert "Net: verified" in result.stdout, result.output
+    assert "not run on the mesh: with the original there, the process ended with status 6" in result.stdout

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import queue
+import re
 import subprocess
 import sys
 import threading
@@ -25,8 +26,9 @@ START_SECONDS = 600
 class JobLost(Exception):
     """The worker died or ran out of time."""
 
-    def __init__(self, message: str, in_converted_code: bool = False) -> None:
+    def __init__(self, message: str, in_converted_code: bool = False, *, crashed: bool = False) -> None:
         super().__init__(message)
+        self.crashed = crashed
         self.in_converted_code = in_converted_code
 
 
@@ -112,16 +114,20 @@ class Session:
             if line is None:
                 status = process.wait()
                 self.close()
-                last_words = "".join(self._log.read_text(errors="replace").strip().splitlines()[-1:])[:200]
-                raise JobLost(
-                    f"the process ended with status {status} {last_words}".strip(), in_converted_code
-                )
+                cause = f"the process ended with status {status} {self._last_words()}".strip()
+                raise JobLost(cause, in_converted_code, crashed=True)
             message = json.loads(line)
             if "error" in message:
                 raise JobLost(message["error"])
             if "result" in message:
                 return message["result"]
             in_converted_code, switched = message["converted"], time.monotonic()
+
+    def _last_words(self) -> str:
+        """XLA's fatal message, if there is one: a stack dump follows it."""
+        lines = self._log.read_text(errors="replace").strip().splitlines()
+        fatal = [line.partition("] ")[2] for line in lines if re.match(r"F\d{4} ", line)]
+        return "".join(fatal[:1] or lines[-1:])[:200]
 
 
 def _forward(stream: IO[str], lines: queue.Queue[str | None]) -> None:

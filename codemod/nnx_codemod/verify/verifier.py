@@ -124,6 +124,17 @@ class Verifier:
                         contents[file] = content
         return contents
 
+    def _answer(self, cases: list[dict[str, Any]]) -> dict[str, Any]:
+        try:
+            return self.session.run("compare", cases=cases, on_mesh=True)
+        except JobLost as error:
+            # XLA aborts on some programs that it cannot partition. The other checks can still be made.
+            if not error.crashed or error.in_converted_code or self.session.settings.mesh == ():
+                raise
+            answer = self.session.run("compare", cases=cases, on_mesh=False)
+            answer["notes"].append(f"not run on the mesh: with the original there, {error}")
+            return answer
+
     def _compare(self, converted: Tree, target: ClassId, file: str, line: int | None) -> _Result:
         place = (file, target.qualname)
         verdict = Verdict(target, line or 1, Status.UNVERIFIED)
@@ -139,7 +150,7 @@ class Verifier:
             verdict = replace(verdict, reason=self._obstacles.get(place, _NO_CASE))
         else:
             try:
-                answer = self.session.run("compare", cases=[asdict(case) for case in cases])
+                answer = self._answer([asdict(case) for case in cases])
                 verdict = _with_answer(verdict, answer, converted.root)
             except JobLost as error:
                 if error.in_converted_code:

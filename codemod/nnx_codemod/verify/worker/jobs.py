@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,10 @@ class Jobs:
     def guess(self, file: str, name: str) -> list[dict[str, Any]]:
         return [asdict(case) for case in guess.guess(self.versions[0].world(file), file, name)]
 
-    def compare(self, cases: list[dict[str, Any]]) -> dict[str, Any]:
+    def compare(self, cases: list[dict[str, Any]], on_mesh: bool) -> dict[str, Any]:
         original, converted = self.versions
-        return asdict(compare_class(original, converted, [Case(**case) for case in cases], self.devices))
+        used = self.devices if on_mesh else replace(self.devices, axes=())
+        return asdict(compare_class(original, converted, [Case(**case) for case in cases], used))
 
     def explain(self, error: BaseException) -> str:
         if isinstance(error, Unusable):

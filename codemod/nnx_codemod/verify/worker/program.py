@@ -86,7 +86,7 @@ class Program:
 @functools.cache
 def _quick_options() -> dict[str, Any]:
     """Compiling is most of the work. This halves it on a CPU, in the versions of XLA that have the option."""
-    options = {"xla_cpu_use_fusion_emitters": False}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     try:
         jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:
