@@ -80,7 +80,7 @@ def _convert(files):
         raise Fault("file error", conversion.errors[0].message)
     for reason in (reason for report in conversion.classes for reason in report.reasons):
         if reason.code == "internal-error":
-            raise Fault(f"internal-error: {_general(reason.message)}", reason.message)
+            raise Fault(f"internal-error: {_general(reason.message)[:36]}", reason.message)
     return files | changed, conversion.classes
 
 
@@ -171,7 +171,7 @@ def compare_runs(before, after):
             actual = _train(program, variables)
             for what in ("training output", "state", "gradients"):
                 _compare(what, expected[what], actual[what])
-        if hasattr(program.model, "to_nnx"):
+        if "nnx_class" in vars(type(program.model)):  # not a Linen subclass of a converted class
             with _stage("direct call"):
                 _compare("direct call", expected["output"], _call_directly(program, variables))
 
