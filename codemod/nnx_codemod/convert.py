@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnx_codemod.analysis.classes import Classes, ModuleClass
+from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.outside_uses import unsafe_uses
 from nnx_codemod.analysis.problems import reason
 from nnx_codemod.analysis.project import Project
 from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.emit.project import name_exports, write_project
+from nnx_codemod.parallel import in_processes, shares
+from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Index
 from nnx_codemod.project.sources import Sources
 from nnx_codemod.report.classes import class_report
@@ -36,54 +42,79 @@ class Options:
 
 def convert(sources: Sources, options: Options) -> Conversion:
     """Compute the conversion of a project. Writes nothing and runs none of its code."""
-    index = Index(sources)
-    classes = Classes(index)
-    classes.discover(options.targets)
-    if not classes.linen:
-        return Conversion(errors=index.errors)
-    project = Project(classes, options.observed)
-    skipped = {cls for cls in classes.linen if options.is_skipped(cls.id, cls.file.first_line(cls.node))}
-    for cls in skipped:
-        project.hold_back(cls, reason("skipped", "it is excluded", cls.node, cls.file))
-    for cls in classes.linen:
-        if cls.id in options.demoted:
-            project.hold_back(cls, options.demoted[cls.id])
-    for cls, why in unsafe_uses(project.flows).items():
-        project.hold_back(cls, why)
+    classes = Classes(Index(sources))
+    with _without_garbage_collection():
+        classes.discover(options.targets)
+        if not classes.linen:
+            return Conversion(errors=classes.index.errors)
+        flows = Flows(classes)
+        held_back = _held_back(flows, options)
 
-    # All classes are analysed as if all were converted, so that a class comes out the same in whichever step it goes.
-    families = _settle(project, options)
-    name_exports([staged for family in families for staged in family])
-    selected = _selection(project, options)
-    for cls in classes.linen:
+        def work(part: list[ModuleClass]) -> Conversion:
+            return _convert(Project(flows, options.observed, held_back), part, options)
+
+        parts = shares(flows, options.jobs)
+        return (len(parts) > 1 and in_processes(work, parts)) or work(classes.linen)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Millions of syntax nodes stay alive to the end, and the collector would visit them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _held_back(flows: Flows, options: Options) -> dict[ModuleClass, Reason]:
+    held_back = unsafe_uses(flows)
+    for cls in flows.classes.linen:
+        if options.is_skipped(cls.id, cls.file.first_line(cls.node)):
+            held_back[cls] = reason("skipped", "it is excluded", cls.node, cls.file)
+        elif cls.id in options.demoted:
+            held_back[cls] = options.demoted[cls.id]
+    return held_back
+
+
+def _convert(project: Project, classes: list[ModuleClass], options: Options) -> Conversion:
+    # First as if all were converted, so that a class comes out the same in whichever step it goes.
+    name_exports([staged for family in _settle(project, classes, options) for staged in family])
+    groups = project.families(with_interfaces=True)
+    selected = {
+        member
+        for cls in classes
+        if options.targets is None or cls.file.path in options.targets
+        if options.only is None or cls.id in options.only
+        for member in groups[cls]
+    }
+    for cls in classes:
         if cls not in selected:
             project.hold_back(cls, None)
+    formatters: dict[File, Formatter] = {}
     while True:
-        families = _settle(project, options)
+        families = _settle(project, classes, options)
         name_exports([staged for family in families for staged in family])
-        texts, failures = write_project(project, families)
+        texts, failures = write_project(project, families, formatters)
         if not failures:
-            groups = project.families(with_interfaces=True)
-            reports = [class_report(project, cls, groups[cls]) for cls in classes.linen if cls in selected]
-            return Conversion(texts, reports, index.errors)
+            reports = [class_report(project, cls, groups[cls]) for cls in classes if cls in selected]
+            return Conversion(texts, reports, project.classes.index.errors)
         for cls, why in failures.items():
             project.hold_back(cls, why)
 
 
-def _settle(project: Project, options: Options) -> list[list[Staged]]:
+def _settle(project: Project, classes: list[ModuleClass], options: Options) -> list[list[Staged]]:
     """The families that can be converted. Where one class cannot, those that share code with it stay too."""
-    classes = project.classes.linen
     while True:
         candidates = [cls for cls in classes if cls not in project.held_back]
-        project.analyse(candidates, lambda done: options.progress(done, len(candidates)))  # noqa: B023
+        project.analyse(candidates, options.progress)
         families = project.families()
         stuck = {}
         for cls in candidates:
-            failed = [
-                c
-                for c in (*families[cls], *cls.lineage)
-                if c in project.held_back or isinstance(project.result(c), Reason)
-            ]
+            related = (*families[cls], *cls.lineage)
+            failed = [c for c in related if c in project.held_back or isinstance(project.result(c), Reason)]
             if failed and cls not in failed:
                 message = f"it shares code with `{failed[0].name}`, which stays Linen"
                 stuck[cls] = reason("family", message, cls.node, cls.file)
@@ -94,14 +125,3 @@ def _settle(project: Project, options: Options) -> list[list[Staged]]:
             ]
         for cls, why in stuck.items():
             project.hold_back(cls, why)
-
-
-def _selection(project: Project, options: Options) -> set[ModuleClass]:
-    families = project.families(with_interfaces=True)
-    return {
-        member
-        for cls in project.classes.linen
-        if options.targets is None or cls.file.path in options.targets
-        if options.only is None or cls.id in options.only
-        for member in families[cls]
-    }

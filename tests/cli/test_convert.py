@@ -35,6 +35,14 @@ def test_a_part_is_converted_and_its_users_are_fixed(project, args):
     assert files["train.py"] == TRAIN.encode()
 
 
+def test_parent_first_ends_in_the_same_code(project):
+    project.run(".", "--out", "../whole")
+    assert project.outcomes(".", "--only", "Net") == {"Net": "mixed"}
+    project.run(".", "--only", "Block")
+    assert project.files() == project.files("../whole")
+    assert "not a Linen class" in project.run(".", "--only", "Block").stderr
+
+
 def test_only_needs_one_linen_class(project):
     assert "Did you mean Block?" in project.run(".", "--only", "Blok", status=2).stderr
     project.write({"twin.py": "import torch.nn as nn\nclass Block(nn.Module): ...\n"})

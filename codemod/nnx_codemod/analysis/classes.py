@@ -170,6 +170,16 @@ class ModuleClass:
         }
 
     @cached_property
+    def linen_layer(self) -> str:
+        """The layer of Linen's that it extends, if any."""
+        bases = (
+            linen_name(self.index.external_name(base, cls.file))
+            for cls in self.lineage
+            for base in cls.node.bases
+        )
+        return next((name for name in bases if name in MODULE_CLASSES), "")
+
+    @cached_property
     def is_interface(self) -> bool:
         """Whether it only declares methods, so that a subclass can stay Linen on top of its adapter."""
         bodies = [

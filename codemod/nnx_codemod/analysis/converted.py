@@ -1,8 +1,9 @@
-"""Summaries of classes that are NNX already, so that a later step sees what an all-at-once conversion would."""
+"""Summaries of classes that this run does not convert: those that are NNX already, and those that stay Linen."""
 
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.interpreter.run import interpret
@@ -17,6 +18,7 @@ _LONG = 3
 
 
 def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
+    """So that a later step sees what an all-at-once conversion would."""
     found = cls.method("__init__")
     if found is None or "rngs" not in [arg.arg for arg in (*found[0].args.args, *found[0].args.kwonlyargs)]:
         return None
@@ -62,4 +64,15 @@ def _call_fields(cls: ModuleClass) -> frozenset[str]:
     names = [arg.arg for arg in found[0].args.kwonlyargs if arg.arg in cls.fields] if found else []
     return frozenset(
         name for name in names if found and f"if {name} is None else {name}" in ast.unparse(found[0])
+    )
+
+
+def summarise_linen(cls: ModuleClass, context: Context) -> Summary | None:
+    """The shapes that a class returns although it stays Linen, for the layers that follow it."""
+    try:
+        summary = summarise_run(interpret(cls, context), [], lambda size: False)
+    except Unsupported:
+        return None
+    return replace(
+        summary, is_eager=False, weights=frozenset(), constants=frozenset(), children={}, attributes={}
     )

@@ -7,8 +7,8 @@ from collections.abc import Container, Iterable, Iterator
 
 from nnx_codemod.analysis.program import Block, Line, Step
 from nnx_codemod.analysis.site import Eager, Export
-from nnx_codemod.analysis.summary import FIELD_CALL
 from nnx_codemod.analysis.symbols import (
+    FIELD_CALL,
     Broadcast,
     Input,
     Op,
@@ -76,12 +76,12 @@ class Dependencies:
             return part.why
         if isinstance(part, Op) and part.name == "weight":
             return "it is computed from a parameter, whose value training changes"
+        if isinstance(part, Query) and part.source.method == FIELD_CALL:
+            return "it depends on what a module in a field returns"
         if isinstance(part, Op) and is_gap(part):
             return "it depends on an argument of the call"
         if is_gap(part) or (isinstance(part, Var) and not self.writers.get(part)):
             return "its size cannot be worked out"
-        if isinstance(part, Query) and part.source.method == FIELD_CALL:
-            return "it depends on what a module in a field returns"
         if isinstance(part, Query) and part.kind == "value" and part.source not in self._size_inputs:
             return f"it depends on the argument `{part.source}`"
         if isinstance(part, Eager) and not part.site.is_eager:

@@ -200,13 +200,13 @@ def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
         return (
             parent.func is name
             or is_base_method
-            or _only_reads_fields(cls, parent, name)
+            or _only_uses_fields_and_parameters(cls, parent, name)
             or (callee in _TAKE_SELF and not is_cloned)
         )
     return isinstance(parent, ast.Delete | ast.FormattedValue)
 
 
-def _only_reads_fields(cls: ModuleClass, call: ast.Call, argument: ast.Name) -> bool:
+def _only_uses_fields_and_parameters(cls: ModuleClass, call: ast.Call, argument: ast.Name) -> bool:
     target = cls.index.resolve(call.func, cls.file)
     if (
         not isinstance(target, Definition)
@@ -217,7 +217,7 @@ def _only_reads_fields(cls: ModuleClass, call: ast.Call, argument: ast.Name) -> 
     names = [arg.arg for arg in target.node.args.args[call.args.index(argument) :]][:1]
     uses = [node for node in ast.walk(target.node) if isinstance(node, ast.Name) and node.id in names]
     readers = [target.file.parent(use) for use in uses]
-    fields = set(cls.fields) - NNX_MODULE_API
+    fields = set(cls.fields) - NNX_MODULE_API | ({"param"} if names == ["self"] else set())
     return bool(names) and all(
         isinstance(r, ast.Attribute) and isinstance(r.ctx, ast.Load) and r.attr in fields for r in readers
     )

@@ -210,14 +210,13 @@ class Flows:
     def _constructions(self, file: File) -> Iterator[tuple[ast.Call, ModuleClass | None, list[ast.expr]]]:
         for call in file.calls:
             callee, args = call.func, call.args
-            name = self.index.external_name(callee, file)
-            if args and name in ("functools.partial", ADAPTER):
-                callee, args, name = args[0], args[1:], self.index.external_name(args[0], file)
-            if name or not (args or call.keywords):
+            if args and _last_name(callee) in ("partial", "NNXToLinen"):
+                callee, args = args[0], args[1:]
+            if not (args or call.keywords):
                 continue
-            if cls := self.classes.of(callee, file):
+            if _last_name(callee) in self.classes.names and (cls := self.classes.of(callee, file)):
                 yield call, cls, args
-            elif call.keywords and not isinstance(self.index.resolve(callee, file), Definition):
+            elif call.keywords and _is_variable(callee, file):
                 yield call, None, []
 
     def builds_layers(self, node: ast.AST, file: File) -> bool:
@@ -242,6 +241,18 @@ class Flows:
         if isinstance(target, Binding) and target.value and isinstance(target.scope.node, ast.Module):
             return self.builds_layers(target.value, target.scope.file)
         return False
+
+
+def _last_name(node: ast.expr) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _is_variable(node: ast.expr, file: File) -> bool:
+    """Whether a callee is held in a variable or a field, rather than defined or imported."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    bindings = file.scope_of(node).lookup(node.id) if isinstance(node, ast.Name) else []
+    return not isinstance(node, ast.Name) or any(isinstance(b.node, ast.Name | ast.arg) for b in bindings)
 
 
 def returned(function: ast.AST) -> list[ast.expr]:

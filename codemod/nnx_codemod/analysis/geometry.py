@@ -30,6 +30,7 @@ from nnx_codemod.analysis.symbols import (
     Broadcast,
     Const,
     Field,
+    Global,
     Input,
     Op,
     Poly,
@@ -390,7 +391,7 @@ def is_integer(sym: Sym) -> bool:
     sym = definition_of(sym)
     if isinstance(sym, Op) and sym.name in ("+", "*", "max", "min"):
         return (all if sym.name == "*" else any)(map(is_integer, sym.args))
-    if isinstance(sym, Field):
+    if isinstance(sym, Field | Global):
         return sym.is_integer
     if isinstance(sym, Op):
         return sym.name in ("-", "//", "%", "neg", "len", "prod", "sum")

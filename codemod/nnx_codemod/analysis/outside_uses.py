@@ -24,9 +24,41 @@ Found = Iterator[tuple[ModuleClass, Reason]]
 def unsafe_uses(flows: Flows) -> dict[ModuleClass, Reason]:
     classes = flows.classes
     found: dict[ModuleClass, Reason] = {}
-    for cls, why in (*_patched(classes), *_named_in_text(classes), *_intercepted(flows)):
+    for cls, why in (
+        *_patched(classes),
+        *_named_in_text(classes),
+        *_intercepted(flows),
+        *_parents_of_name_scopes(flows),
+    ):
         found.setdefault(cls, why)
     return found
+
+
+def _parents_of_name_scopes(flows: Flows) -> Found:
+    """Linen attaches a `compact_name_scope` to the compact method that builds its class."""
+    classes = flows.classes
+    scoped = {
+        c
+        for c in classes.linen
+        if any(
+            "flax.linen.compact_name_scope" in b.decorators(m)
+            for b in c.lineage
+            for m in b.own_methods.values()
+        )
+    }
+    for cls in classes.linen if scoped else ():
+        for node in ast.walk(cls.node):
+            if (
+                isinstance(node, ast.Name | ast.Attribute)
+                and (child := classes.of(node, cls.file)) in scoped
+                and child
+            ):
+                yield cls, reason(
+                    "linen-transform",
+                    f"its child `{child.name}` uses `nn.compact_name_scope`",
+                    node,
+                    cls.file,
+                )
 
 
 def _patched(classes: Classes) -> Found:

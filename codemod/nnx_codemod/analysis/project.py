@@ -11,8 +11,8 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from nnx_codemod.analysis.classes import Classes, ModuleClass, merge
-from nnx_codemod.analysis.converted import summarise_converted
+from nnx_codemod.analysis.classes import ModuleClass, merge
+from nnx_codemod.analysis.converted import summarise_converted, summarise_linen
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.staging import Staged, stage
@@ -21,6 +21,11 @@ from nnx_codemod.analysis.symbols import Input
 from nnx_codemod.report.model import ClassId, Observed, Reason
 
 _MOST_ROUNDS = 8
+#: Reasons for staying Linen that do not make the class's own code misleading.
+_SHAPES_STILL_HOLD = frozenset(
+    "automatic-names branch-on-unknown call-time-argument late-variable name-clash not-build-time numpy-attribute "
+    "partitioning unknown-size wrapped-and-inspected wrapped-holder".split()
+)
 
 
 def internal_error(cls: ModuleClass, error: Exception) -> Reason:
@@ -30,12 +35,14 @@ def internal_error(cls: ModuleClass, error: Exception) -> Reason:
 
 
 class Project:
-    def __init__(self, classes: Classes, observed: Mapping[ClassId, Observed]):
-        self.classes = classes
-        self.flows = Flows(classes)
+    def __init__(
+        self, flows: Flows, observed: Mapping[ClassId, Observed], held_back: Mapping[ModuleClass, Reason]
+    ):
+        self.classes = flows.classes
+        self.flows = flows
         self._observed = observed
         #: Classes that stay Linen whatever their analysis says. Those with `None` are just not selected.
-        self.held_back: dict[ModuleClass, Reason | None] = {}
+        self.held_back: dict[ModuleClass, Reason | None] = dict(held_back)
         self._results: dict[ModuleClass, Staged | Reason] = {}
         self._converted: dict[ModuleClass, Summary | None] = {}
         self._users: dict[ModuleClass, set[ModuleClass]] = defaultdict(set)
@@ -76,7 +83,12 @@ class Project:
                 self._converted[cls] = summarise_converted(cls, self)
             return self._converted[cls]
         result = self.result(cls)
-        return result.summary if isinstance(result, Staged) else None
+        if isinstance(result, Staged):
+            return result.summary
+        if cls not in self._converted:
+            self._converted[cls] = None
+            self._converted[cls] = summarise_linen(cls, self) if result.code in _SHAPES_STILL_HOLD else None
+        return self._converted[cls]
 
     def is_converted(self, cls: ModuleClass) -> bool:
         if cls.framework == "nnx":
@@ -107,13 +119,11 @@ class Project:
             for user in list(self._users[cls]):
                 self.forget(user)
 
-    def analyse(
-        self, classes: list[ModuleClass], progress: Callable[[int], None] = lambda done: None
-    ) -> None:
+    def analyse(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
         for _ in range(_MOST_ROUNDS):
             for done, cls in enumerate(classes):
                 self.result(cls)
-                progress(done + 1)
+                progress(done + 1, len(classes))
             changed = self._learn_call_fields() | self._learn_ranks()
             if not changed:
                 return

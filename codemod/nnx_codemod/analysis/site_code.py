@@ -181,7 +181,7 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
             raise NoTwin(f"`{child.name}` has no field `{name}`")
         if not (why := dependencies.gap(code)) and code is not None:
             arguments[name] = code
-        elif name in summary.call_fields and call_edits.can_pass(site, uses, name):
+        elif name in summary.call_fields | summary.merged_fields and call_edits.can_pass(site, uses, name):
             moved.append(name)
             arguments |= {name: NONE} if child.fields[name].is_required else {}
         else:

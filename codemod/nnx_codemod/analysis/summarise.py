@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.dependencies import written
 from nnx_codemod.analysis.interpreter import callables
 from nnx_codemod.analysis.interpreter.homes import hoisted
@@ -15,8 +17,9 @@ from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Home
 from nnx_codemod.analysis.site import Eager, Export, ProbedField, Site
 from nnx_codemod.analysis.size_arguments import input_facts
-from nnx_codemod.analysis.summary import FIELD_CALL, MethodSummary, Outlet, SizeArgument, Summary
+from nnx_codemod.analysis.summary import MethodSummary, Outlet, SizeArgument, Summary
 from nnx_codemod.analysis.symbols import (
+    FIELD_CALL,
     Const,
     Field,
     Input,
@@ -95,6 +98,7 @@ def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callabl
             frozenset(m.found.integral),
             tuple(replace(each, arguments=closer.arguments(each.arguments)) for each in calls),
         )
+    summary.merged_fields = _merged_fields(cls)
     summary.call_fields = m.context.call_fields(cls)
     summary.module_fields = frozenset(name for name in cls.fields if callables.holds_modules(m, name))
     _describe_attributes(m, summary)
@@ -111,6 +115,29 @@ def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callabl
     own = {site.collection for site in sites} | {c for site in sites if (c := _collection(site))}
     summary.collections = frozenset(own - {"params"}).union(*(child.collections for child in children))
     return summary
+
+
+def _merged_fields(cls: ModuleClass) -> frozenset[str]:
+    found = cls.method("__call__")
+    if found is None:
+        return frozenset()
+    spec, file = found[0].args, found[1].file
+    reads = Counter(
+        ast.unparse(n)
+        for c in cls.lineage
+        for n in ast.walk(c.node)
+        if isinstance(n, ast.Attribute) and n.attr in cls.fields and isinstance(n.ctx, ast.Load)
+    )
+    calls = (node for node in ast.walk(found[0]) if isinstance(node, ast.Call) and len(node.args) == 3)
+    merges = [
+        set(map(ast.unparse, c.args[1:]))
+        for c in calls
+        if cls.index.external_name(c.func, file) == "flax.linen.merge_param"
+    ]
+    names = (arg.arg for arg in (*spec.args, *spec.kwonlyargs))
+    return frozenset(
+        name for name in names if {name, f"self.{name}"} in merges and reads[f"self.{name}"] == 1
+    )
 
 
 def _draws_keys(site: Site) -> bool:

@@ -10,9 +10,6 @@ from nnx_codemod.analysis.program import Guard
 from nnx_codemod.analysis.symbols import Input, Sym, Value
 from nnx_codemod.analysis.values import Arguments
 
-#: In place of a method's name, marks the `Input` that stands for the result of calling a field.
-FIELD_CALL = "<field>"
-
 
 @dataclass(eq=False)
 class SizeArgument:
@@ -70,6 +67,8 @@ class Summary:
     #: Fields that `__call__` accepts too, and those that it could.
     call_fields: frozenset[str] = frozenset()
     possible_call_fields: frozenset[str] = frozenset()
+    #: Those that it already merges with an argument of the same name, by `nn.merge_param`.
+    merged_fields: frozenset[str] = frozenset()
     module_fields: frozenset[str] = frozenset()
     #: Those of them whose module `__init__` passes to `eval_shape`.
     probed_fields: frozenset[str] = frozenset()

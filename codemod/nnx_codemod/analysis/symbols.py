@@ -72,6 +72,7 @@ class Global(Sym):
 
     name: str
     file: File
+    is_integer: bool = field(default=False, compare=False)
 
     @property
     def is_built_in(self) -> bool:
@@ -83,6 +84,10 @@ class Library(Sym):
     """A dotted name such as `flax.nnx.relu`, imported on demand."""
 
     name: str
+
+
+#: In place of a method's name, marks the `Input` that stands for the result of calling a field.
+FIELD_CALL = "<field>"
 
 
 @dataclass(frozen=True)
@@ -440,6 +445,8 @@ def is_gap(sym: Sym) -> bool:
     """Whether `sym` itself, leaving its parts aside, cannot be written in `__init__`."""
     if isinstance(sym, Resized):
         return constant(sym.when) != FALSE
+    if isinstance(sym, Query):
+        return sym.source.method == FIELD_CALL
     return isinstance(sym, Unknown) or (
         isinstance(sym, Op) and sym.name in ("flag", "weight") and not constant(sym)
     )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import inspect
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
+from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.summary import SizeArgument
 from nnx_codemod.analysis.symbols import Library, Query, Span
@@ -25,6 +26,8 @@ class Constructor:
     staged: Staged
     output: FileOutput
     body: list[Statement]
+    #: Comments that have lost their statement.
+    comments: list[str] = field(default_factory=list)
 
     @property
     def cls(self) -> ModuleClass:
@@ -102,6 +105,11 @@ class Constructor:
                     and name in self.staged.summary.module_fields
                     and not _CONTAINERS.search(annotation.partition("[")[2])
                 )
+                if re.search("(?i)dict|mapping", annotation) and _is_iterated(self.cls, name):
+                    message = (
+                        f"it iterates over `{name}`, a dict of arrays or modules, whose keys NNX would sort"
+                    )
+                    raise Unsupported("unusual-code", message, spec.node, spec.file)
                 value = f"{render(Library('flax.nnx.List' if is_list else 'flax.nnx.data'))}({value})"
             lines.append(f"self.{stored_name(name)} = {value}")
         return [Statement(line) for line in lines]
@@ -124,6 +132,12 @@ class Constructor:
             ):
                 self.body[0].above.insert(0, "")
             body = stored + self.body
+        if self.comments:
+            body = body or [Statement("pass")]
+            first = next(
+                (i for i, statement in enumerate(body) if any(statement is own for own in self.body)), 0
+            )
+            body[first] = replace(body[first], above=self.comments + body[first].above)
         header = f"def __init__({', '.join(parameter.code for parameter in parameters)}):"
         if (
             any(p.above or p.comment for p in parameters)
@@ -190,6 +204,11 @@ def _size_parameter(argument: SizeArgument) -> str:
         )
     kind = "tuple[int, ...]" if isinstance(fact, Span) else "int"
     return f"{argument.name}: {kind}" + " | None = None" * argument.is_optional
+
+
+def _is_iterated(cls: ModuleClass, name: str) -> bool:
+    code = "\n".join(ast.unparse(member.node) for member in cls.lineage)
+    return bool(re.search(rf"\bin (\w+\()?self\.{name}\b(?!\[)|self\.{name}\.(items|values|keys)\(", code))
 
 
 def _as_tuple(cls: ModuleClass, name: str) -> str | None:

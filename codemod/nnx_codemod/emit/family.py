@@ -10,7 +10,7 @@ from nnx_codemod.analysis.eligibility import is_protocol
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
-from nnx_codemod.emit.layout import Statement, lines_of
+from nnx_codemod.emit.layout import Statement, lines_of, unformatted
 from nnx_codemod.emit.methods import SETUP_METHODS, MethodEditor
 from nnx_codemod.emit.migration_data import MigrationData, sites_that_need_slots
 from nnx_codemod.emit.output import FileOutput, Outputs
@@ -125,7 +125,9 @@ def _write_class(
     setup = cls.own_methods.get("setup")
     docstring = file.source(setup.body[0]) if setup and is_docstring(setup.body[0]) else ""
     _keep_comments(constructor, [s for s in removed if node in file.ancestors(s)], declarations, file)
-    text = constructor.text(base, indent, docstring, is_needed=changed_facts is not None)
+    text = constructor.text(
+        base, indent, docstring, is_needed=changed_facts is not None or bool(constructor.comments)
+    )
     kept = [s for s in node.body if s not in gone and not (text and _is_placeholder(s))]
     head = next((i for i, s in enumerate(kept) if isinstance(s, ast.FunctionDef)), len(kept))
     if text is None:
@@ -202,7 +204,7 @@ def _keep_comments(
     constructor: Constructor, removed: list[ast.stmt], declarations: set[ast.stmt], file: File
 ) -> None:
     """A comment whose statement has no counterpart in `__init__` still goes there."""
-    written = "\n".join(lines_of(constructor.body, constructor.output.formatter, ""))
+    written = "\n".join(unformatted(constructor.body))
     anchors = [
         site.anchor
         for site in constructor.staged.sites
@@ -221,6 +223,4 @@ def _keep_comments(
         lost |= dict.fromkeys(
             comment for comment in file.comments_between(start, end) if comment not in written
         )
-    if lost:
-        constructor.body[:1] = constructor.body[:1] or [Statement("pass")]
-        constructor.body[0].above[:0] = list(lost)
+    constructor.comments = list(lost)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import io
 import re
 import tokenize
 from collections import Counter
 from functools import cache, cached_property
 
+from nnx_codemod.emit.wrapping import wrapped
 from nnx_codemod.project.file import File
 from nnx_codemod.project.sources import Style
 
@@ -81,21 +81,9 @@ class Formatter:
         """A statement or block header, without indentation, wrapped to fit at `indent`."""
         if "\n" not in code and self.fits(code, indent):
             return code
-        import black  # costs 0.2 s, which short statements do not need
-
-        is_header = code.endswith(":")
-        prefix = "el" if code.startswith("elif ") else ""
-        mode = black.Mode(
-            line_length=max(self.line_length - len(indent.expandtabs(4)) - len(prefix), 40),
-            string_normalization=False,
-        )
-        try:
-            text = black.format_str(
-                code.removeprefix(prefix) + ("\n    pass" if is_header else ""), mode=mode
-            )
-        except black.InvalidInput:
-            return code
-        text = prefix + text.removesuffix("\n    pass\n" if is_header else "\n")
+        width = max(self.line_length - len(indent.expandtabs(4)), 40)
+        quick = None if "\n" in code else wrapped(code, width)
+        text = "\n".join(quick) if quick else _by_black(code, width)
         if self.unit == "\t":
             literal = _lines_inside_strings(text)
             lines = [
@@ -122,6 +110,20 @@ class Formatter:
         return self.indented(self.statement(self.dedented(new, indent), indent), indent).removeprefix(indent)
 
 
+def _by_black(code: str, width: int) -> str:
+    import black  # costs 0.2 s, which most files do not need
+
+    ending = "\n    pass" if code.endswith(":") else ""
+    prefix = "el" if code.startswith("elif ") else ""
+    mode = black.Mode(line_length=width - len(prefix), string_normalization=False)
+    try:
+        return prefix + black.format_str(code.removeprefix(prefix) + ending, mode=mode).removesuffix(
+            f"{ending}\n"
+        )
+    except black.InvalidInput:
+        return code
+
+
 def _lines_inside_strings(code: str) -> set[int]:
     if '"""' not in code and "'''" not in code and "\\\n" not in code:
         return set()
@@ -140,8 +142,3 @@ def _lines_inside_strings(code: str) -> set[int]:
     except (tokenize.TokenError, SyntaxError):
         pass
     return inside
-
-
-def is_atom(node: ast.expr) -> bool:
-    """Whether an expression can stand before `.name` or `(...)` without brackets."""
-    return isinstance(node, ast.Name | ast.Attribute | ast.Call | ast.Subscript)

@@ -62,7 +62,7 @@ class Helpers:
                 return name
         raise AssertionError("no free name")
 
-    def write(self) -> None:
+    def write(self) -> bool:
         edits = self._output.edits
         for code, users, after in self._definitions.values():
             if after:
@@ -71,3 +71,4 @@ class Helpers:
                 edits.insert_before(
                     min(users, key=lambda node: node.lineno), code + "\n\n", above_comments=True
                 )
+        return bool(self._definitions)

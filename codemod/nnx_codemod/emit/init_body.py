@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -24,6 +25,7 @@ from nnx_codemod.analysis.symbols import (
     Op,
     Query,
     Sym,
+    Text,
     Var,
     negated,
 )
@@ -145,6 +147,13 @@ class InitBody(Renderer):
                     noun if slot is None else slot.singular if slot.levels else f"self.{slot.name}"
                 )
         parts = [part for step in self.live for part in self.staged.dependencies.parts(step)]
+        in_probes = {
+            word
+            for part in parts
+            if isinstance(part, Text) and str(part.pieces[0]).startswith("lambda ")
+            for word in re.findall(r"\w+", str(part.pieces[0]))
+        }
+        wishes = {var: f"{wish}_layer" if wish in in_probes else wish for var, wish in wishes.items()}
         outer = {part.name for part in parts if isinstance(part, Global)} | {
             "nnx",
             "nn",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nnx_codemod.emit.formatting import Formatter
@@ -23,6 +24,11 @@ class Statement:
 
 def flattened(statements: list[Statement]) -> list[str]:
     return [code for statement in statements for code in (statement.code, *flattened(statement.body or []))]
+
+
+def unformatted(statements: list[Statement]) -> Iterator[str]:
+    for statement in statements:
+        yield from (*statement.above, statement.code, statement.comment, *unformatted(statement.body or []))
 
 
 def lines_of(statements: list[Statement], formatter: Formatter, indent: str) -> list[str]:

@@ -17,11 +17,11 @@ from nnx_codemod.project.index import External, Index, Package
 
 
 class FileOutput:
-    def __init__(self, file: File, index: Index, is_nnx: Callable[[ModuleClass], bool]):
+    def __init__(self, file: File, index: Index, is_nnx: Callable[[ModuleClass], bool], formatter: Formatter):
         self.file = file
         self.index = index
         self.is_nnx = is_nnx
-        self.formatter = Formatter(file, index.sources.style(file.path))
+        self.formatter = formatter
         self.edits = Edits(file, self.formatter)
         self.imports = Imports(index, self.edits)
         self.helpers = Helpers(self)
@@ -58,10 +58,15 @@ class FileOutput:
 
 
 class Outputs(dict[File, FileOutput]):
-    def __init__(self, index: Index, is_nnx: Callable[[ModuleClass], bool]):
+    def __init__(
+        self, index: Index, is_nnx: Callable[[ModuleClass], bool], formatters: dict[File, Formatter]
+    ):
+        self.formatters = formatters
         self.index = index
         self.is_nnx = is_nnx
 
     def __missing__(self, file: File) -> FileOutput:
-        self[file] = FileOutput(file, self.index, self.is_nnx)
+        if file not in self.formatters:
+            self.formatters[file] = Formatter(file, self.index.sources.style(file.path))
+        self[file] = FileOutput(file, self.index, self.is_nnx, self.formatters[file])
         return self[file]

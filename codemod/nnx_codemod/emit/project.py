@@ -16,6 +16,7 @@ from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.emit.boundaries import write_boundaries
 from nnx_codemod.emit.check import undefined_names
 from nnx_codemod.emit.family import write_family
+from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.project.file import File
 from nnx_codemod.report.model import Reason
@@ -57,11 +58,13 @@ def name_exports(everything: list[Staged]) -> None:
             ]
 
 
-def write_project(project: Project, families: list[list[Staged]]) -> tuple[dict[Path, str], Failures]:
-    """The new texts, which are only good if there are no failures."""
+def write_project(
+    project: Project, families: list[list[Staged]], formatters: dict[File, Formatter]
+) -> tuple[dict[Path, str], Failures]:
+    """The new texts, which are only good if there are no failures. `formatters` keeps their work for a retry."""
     classes, failures = project.classes, {}
     converted = {staged.cls for family in families for staged in family}
-    outputs = Outputs(classes.index, lambda cls: cls in converted or cls.framework == "nnx")
+    outputs = Outputs(classes.index, lambda cls: cls in converted or cls.framework == "nnx", formatters)
     write_boundaries(
         classes, {staged.cls: staged.summary for family in families for staged in family}, outputs
     )
@@ -102,9 +105,9 @@ class _BadOutput(Exception):
 
 
 def _finish(output: FileOutput) -> str:
-    output.edits.result()  # lets the edits ask for helpers and imports
-    output.helpers.write()
-    text = output.edits.result()
+    text = output.edits.result()  # the edits ask for helpers and imports as they are written
+    if output.helpers.write():
+        text = output.edits.result()
     if text == output.file.text:
         return text
     try:
@@ -117,7 +120,8 @@ def _finish(output: FileOutput) -> str:
         tree = output.index.sources.parse(output.file.path, text)  # its syntax is newer than this Python
     file = File(output.file.path, text, tree)
     undefined = undefined_names(file)
-    for name in sorted(undefined.keys() - output.imports.new_names - undefined_names(output.file).keys()):
+    new = undefined.keys() - output.imports.new_names
+    for name in sorted(new - undefined_names(output.file).keys() if new else ()):
         raise _BadOutput(f"`{name}` is undefined in the output", text, undefined[name])
     return output.imports.finish(file)
 

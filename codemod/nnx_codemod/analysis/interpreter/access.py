@@ -10,7 +10,7 @@ from nnx_codemod.analysis.interpreter.quoting import needing
 from nnx_codemod.analysis.interpreter.sequences import key_code, subscripted
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Source
-from nnx_codemod.analysis.symbols import NONE, SELF, Field, Input, Op, Query, Sym, Value, text
+from nnx_codemod.analysis.symbols import NONE, SELF, Field, Input, Op, Query, Sym, Value, call, text
 from nnx_codemod.analysis.values import (
     Arguments,
     Array,
@@ -186,11 +186,22 @@ def _layer_attribute(m: Machine, layer: Layer, name: str, node: ast.Attribute | 
     return Layer(site, (*layer.path, name), code=code)
 
 
+def _is_from_numpy(m: Machine, node: ast.expr) -> bool:
+    return any(held.name.startswith("numpy.") for held in m.flows.of(node, m.file))
+
+
 def subscript(m: Machine, node: ast.Subscript) -> Value:
     if (value := module_api.variable_read(m, node)) is not None:
         return value
     owner, key = m.evaluate(node.value), m.evaluate(node.slice)
     value = subscripted(m, owner, key)
+    if (
+        isinstance(owner, Seq)
+        and owner.kind != "dict"
+        and holds(owner, Layer)
+        and _is_from_numpy(m, node.slice)
+    ):
+        m.rewrite(node.slice, call("int", Source(node.slice)))  # `nnx.List` takes only Python's integers
     base, index = code_of(owner), key_code(key)
     if base is None or index is None or (isinstance(value, Sym) and not m.in_setup):
         return value

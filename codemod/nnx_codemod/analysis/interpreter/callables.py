@@ -12,8 +12,9 @@ from nnx_codemod.analysis.interpreter import construction, names
 from nnx_codemod.analysis.interpreter.state import FoundFactory, Machine
 from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import With
-from nnx_codemod.analysis.summary import FIELD_CALL, FieldCall
+from nnx_codemod.analysis.summary import FieldCall
 from nnx_codemod.analysis.symbols import (
+    FIELD_CALL,
     ONE,
     Axis,
     Field,
@@ -87,7 +88,12 @@ def note_result(m: Machine, node: ast.Call, function: Value, code: Sym) -> None:
     if isinstance(function, Outside) and ("." not in function.name or not is_foreign):
         return
     flow = flow_of(m, node)
-    if UNKNOWN in flow or is_foreign or not flow or any(held.kind == "instance" for held in flow):
+    if (
+        UNKNOWN in flow
+        or is_foreign
+        or not flow
+        or any(held.kind == "instance" or held.name == "flax.linen.*()" for held in flow)
+    ):
         if not isinstance(function, Function) and not _is_plain_class(m, node.func):
             m.unseen_calls[id(code)] = (node, code)
 
@@ -96,14 +102,20 @@ def _is_plain_class(m: Machine, node: ast.expr) -> bool:
     return isinstance(getattr(m.index.resolve(node, m.file), "node", None), ast.ClassDef)
 
 
-def _check_for_factory(m: Machine, function: Value, arguments: Arguments) -> None:
+def _check_for_factory(m: Machine, function: Value, arguments: Arguments, node: ast.Call) -> None:
+    if isinstance(function, Opaque) and function in m.possible_modules and m.frame.compact:
+        m.refuse(
+            "call-time-factory",
+            f"{quoted(node.func)} may be a layer, whose class is only known during a call",
+            node,
+        )
     if isinstance(function, Sym) and any(code_of(value) is None for value in arguments.values):
         if found := m.unseen_calls.get(id(definition_of(function))):
             raise FoundFactory(found[0])
 
 
 def call_unknown(m: Machine, function: Value, arguments: Arguments, node: ast.Call) -> Value:
-    _check_for_factory(m, function, arguments)
+    _check_for_factory(m, function, arguments, node)
     flow = flow_of(m, node.func if m.file.parent(node) else None)
     is_static = all(code_of(value) is not None for value in arguments.values)
     if _is_factory(m, function, flow, arguments, node):
@@ -228,12 +240,17 @@ def call_field(m: Machine, function: Sym, method: str, arguments: Arguments) -> 
 
 
 def call_unknown_method(m: Machine, owner: Sym, name: str, arguments: Arguments, node: ast.Call) -> Value:
-    _check_for_factory(m, owner, arguments)
+    if holds(Seq(tuple(arguments.values)), Array, Input):
+        _check_for_factory(m, owner, arguments, node)
     field = definition_of(owner)
     if isinstance(field, Field) and field.name in m.cls.fields and holds_modules(m, field.name):
         if name in ("apply", "init", "bind", "clone", "copy", "unbind"):
             m.refuse("module-api", f"it calls `{name}` on a module in a field", node)
         return call_field(m, owner, name, arguments)
+    if isinstance(field, Field) and (name in ("unfreeze", "pop") or (name == "copy" and arguments.values)):
+        m.refuse(
+            "module-api", f"it relies on Linen turning the dict in `{field.name}` into a `FrozenDict`", node
+        )
     flow = flow_of(m, getattr(node.func, "value", None))
     if any(held.kind == "instance" for held in flow):
         m.effects += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
 from nnx_codemod.analysis.interpreter import (
     access,
@@ -57,6 +58,7 @@ from nnx_codemod.analysis.values import (
     as_sequence,
     code_of,
     holds,
+    options,
     with_code,
 )
 from nnx_codemod.rules import arrays
@@ -73,6 +75,9 @@ def call(m: Machine, node: ast.Call) -> Value:
     arguments, parts = _arguments(m, node)
     effects = m.effects
     result = apply(m, function, arguments, node, is_direct=True)
+    if isinstance(result, Opaque) and not isinstance(function, Function | Outside | Self):
+        if all(code_of(value) is not None for value in arguments.values):
+            m.possible_modules.add(result)
     if m.effects != effects and not holds(result, Layer):
         m.found.effectful_calls.add(node)
     if m.effects != effects or not _may_be_repeated(m, function, result):
@@ -169,7 +174,7 @@ def apply(
     if is_module_class(m, function) or (
         isinstance(function, Transformed) and holds_module_class(m, function.target)
     ):
-        return construction.construct(m, function, arguments, node, partial)
+        return _construct(m, function, arguments, node, partial)
     if isinstance(function, Layer):
         return layer_calls.call_layer(m, function, "__call__", arguments, node, is_direct=is_direct)
     if isinstance(function, Self):
@@ -190,6 +195,26 @@ def apply(
     if isinstance(function, Impossible | Missing) or function == NONE:
         return Impossible()
     return callables.call_unknown(m, function, arguments, node)
+
+
+def _construct(
+    m: Machine, target: Value, arguments: Arguments, node: ast.Call, partial: Partial | None
+) -> Value:
+    """`Layer(**(a if test else b))` is two constructions."""
+    extra = narrowed(m, arguments.double_starred[0].value) if len(arguments.double_starred) == 1 else None
+    if isinstance(extra, Map) and not extra.is_open:
+        keywords = {key: m.entries.get(id(held)) or Argument(held) for key, held in extra.entries}
+        arguments = replace(arguments, keywords=arguments.keywords | keywords, double_starred=())
+    elif isinstance(extra, Choice) and not is_call_time(extra.test):
+        if all(isinstance(option, Map) and not option.is_open for option in options(extra)):
+            arms = [
+                lambda arm=arm: _construct(
+                    m, target, replace(arguments, double_starred=(Argument(arm),)), node, None
+                )
+                for arm in (extra.then, extra.otherwise)
+            ]
+            return branch(m, extra.test, arms[0], arms[1], node)
+    return construction.construct(m, target, arguments, node, partial)
 
 
 def _instance(m: Machine, cls: ProjectClass, arguments: Arguments) -> Value:
@@ -281,7 +306,11 @@ def _change(m: Machine, node: ast.Call, owner: Value, name: str, arguments: Argu
 
 def _container_method(m: Machine, node: ast.Call, owner: Map | Seq, name: str, arguments: Arguments) -> Value:
     values = [argument.value for argument in arguments.positional]
-    if name in ("items", "values", "keys") and holds(owner, Layer) and isinstance(node.func, ast.Attribute):
+    if (
+        name in ("items", "values", "keys")
+        and holds(owner, Layer, Array)
+        and isinstance(node.func, ast.Attribute)
+    ):
         module_api.keep_order(m, node.func.value, node, name)
     if (
         isinstance(owner, Map)

@@ -11,8 +11,9 @@ from nnx_codemod.analysis.interpreter.branches import given, join, narrowed, ove
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Export, Site, Use
 from nnx_codemod.analysis.spans import chain
-from nnx_codemod.analysis.summary import FIELD_CALL, FieldCall, MethodSummary, Outlet, Summary
+from nnx_codemod.analysis.summary import FieldCall, MethodSummary, Outlet, Summary
 from nnx_codemod.analysis.symbols import (
+    FIELD_CALL,
     NONE,
     SELF,
     TRUE,

@@ -38,6 +38,7 @@ from nnx_codemod.analysis.values import (
     Layer,
     Map,
     Opaque,
+    Outside,
     Seq,
     as_sequence,
     code_of,
@@ -141,7 +142,9 @@ def _unary(m: Machine, node: ast.UnaryOp) -> Value:
 def binary(m: Machine, op: ast.operator | ast.cmpop, left: Value, right: Value) -> Value:
     first, second = code_of(left), code_of(right)
     code = Op(OPERATORS[type(op)], (first, second)) if first and second else None
-    left, right = as_sequence(left), as_sequence(right)
+    left, right = (
+        as_sequence((side.code or side) if isinstance(side, Outside) else side) for side in (left, right)
+    )
     if code and isinstance(left, Sym) and isinstance(right, Sym):
         return code
     if isinstance(left, Choice) and holds(left, Seq):
@@ -161,6 +164,13 @@ def binary(m: Machine, op: ast.operator | ast.cmpop, left: Value, right: Value) 
         if any(isinstance(operand, Sym) and not names.is_number(m, operand) for operand in (left, right)):
             result = Array((*result.shape[:-1], Unknown()))
     return with_code(result, code)
+
+
+def _operation(m: Machine, node: ast.BinOp) -> Value:
+    left, right = m.evaluate(node.left), m.evaluate(node.right)
+    if not m.in_setup and any(holds(side, Layer) and side in m.attributes.values() for side in (left, right)):
+        m.refuse("unusual-code", "it adds or multiplies lists of layers, which `nnx.List` cannot do", node)
+    return binary(m, node.op, left, right)
 
 
 def _compare(m: Machine, node: ast.Compare) -> Value:
@@ -247,7 +257,7 @@ _HANDLERS: dict[type[ast.expr], Callable[[Machine, Any], Value]] = {
     ast.List: _sequence,
     ast.Dict: _dict,
     ast.UnaryOp: _unary,
-    ast.BinOp: lambda m, node: binary(m, node.op, m.evaluate(node.left), m.evaluate(node.right)),
+    ast.BinOp: _operation,
     ast.Compare: _compare,
     ast.BoolOp: _boolean,
     ast.IfExp: _conditional,

@@ -9,11 +9,12 @@ from nnx_codemod.analysis.interpreter.branches import given_facts
 from nnx_codemod.analysis.interpreter.carries import Changes
 from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.quoting import in_reach
-from nnx_codemod.analysis.interpreter.sequences import with_width
+from nnx_codemod.analysis.interpreter.sequences import width_of, with_width
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Site, Source, Use
 from nnx_codemod.analysis.symbols import Input, Library, Op, Value, call, text
 from nnx_codemod.analysis.values import Argument, Arguments, Layer, Map, Opaque, Seq, as_size, map_sizes
+from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin
 from nnx_codemod.rules.linen_names import MODULE_API
 
@@ -67,6 +68,14 @@ def _build_here(m: Machine, site: Site) -> None:
 
 
 def _call(m: Machine, site: Site, use: Use, arguments: Arguments, node: ast.Call) -> Value:
+    if base := site.child and LAYERS.get(site.child.linen_layer):
+        features = site.arguments.bound(base.fields).get("features")
+        is_plain = use.method == "__call__" and len(arguments.values) == 1
+        if is_plain and (base.keeps_shape or (features and base.linen in ("Dense", "Conv", "ConvTranspose"))):
+            m.note(
+                "keeps-width", f"`{site.label}` is taken to give the width that `nn.{base.linen}` does", node
+            )
+            return with_width(as_size(features.value) if features else width_of(m, arguments.values[0]))
     if site.summary:
         return children.call_child(m, site, site.summary, use, arguments, node)
     if site.rule and site.rule.linen == "Sequential":

@@ -114,7 +114,7 @@ def for_statement(m: Machine, node: ast.For) -> None:
 
 def _iterable(m: Machine, node: ast.expr) -> Value:
     value = m.evaluate(node)
-    if isinstance(value, Map | Seq) and value.kind == "dict" and holds(value, Layer):
+    if isinstance(value, Map | Seq) and value.kind == "dict" and holds(value, Layer, Array):
         module_api.keep_order(m, node, node, "keys")
     return value
 
@@ -300,6 +300,7 @@ def _loop_to_fuse(
         and counter
         and variable_name(part.slice) == (variable_name(counter) or 0)
         if (held := m.lookup(variable_name(part.value) or "")) and holds(held := narrowed(m, held), Layer)
+        if getattr(held, "kind", "") != "dict" or m.cls.framework == "nnx"
     ]
     count = _count(m, lists[0] if lists else value)
     current = {level.loop.final for level in m.levels if level.loop}

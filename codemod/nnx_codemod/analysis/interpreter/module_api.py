@@ -9,7 +9,7 @@ from dataclasses import replace
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction
-from nnx_codemod.analysis.interpreter.quoting import argument, variable_name
+from nnx_codemod.analysis.interpreter.quoting import argument, quoted_code, variable_name
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.summary import Summary
@@ -48,6 +48,7 @@ from nnx_codemod.analysis.values import (
     holds,
     options,
 )
+from nnx_codemod.project.index import Package
 from nnx_codemod.rules.linen_names import MODULE_API
 
 #: Stands for one level of indentation in an edit of several lines.
@@ -100,6 +101,11 @@ def special_call(m: Machine, node: ast.Call) -> Value | None:
         m.effects += 1
         return _HANDLERS[name](m, Arguments(positional, keywords), node)
     external = m.index.external_name(function, m.file)
+    if external in ("globals", "eval", "vars") and m.cls.framework == "linen":
+        m.refuse("reflection", f"it uses `{external}`", node)
+    if external == "getattr" and len(node.args) > 1 and _has_module_classes(m, node.args[0]):
+        code = quoted_code(m, node)
+        return call(Library("nnx_runtime.NNXToLinen.of"), code) if code else Opaque()
     if external == "flax.linen.share_scope":
         return _share_scope(m, node)
     if external == "flax.linen.partitioning.param_with_axes":
@@ -111,6 +117,12 @@ def special_call(m: Machine, node: ast.Call) -> Value | None:
     ):
         return _reflection(m, node, external)
     return None
+
+
+def _has_module_classes(m: Machine, node: ast.expr) -> bool:
+    package = m.index.resolve(node, m.file)
+    module = m.index.module_file(package) if isinstance(package, Package) else None
+    return module is not None and bool(({"*"} | m.flows.classes.names) & module.scope.bindings.keys())
 
 
 def _reflection(m: Machine, node: ast.Call, function: str) -> Value:

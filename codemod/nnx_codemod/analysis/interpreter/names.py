@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
+from dataclasses import replace
 
 from nnx_codemod.analysis.geometry import is_integer
 from nnx_codemod.analysis.interpreter.branches import narrowed
@@ -98,6 +99,12 @@ def resolved(m: Machine, target: Target, spelling: Sym) -> Value:
         )
     if isinstance(target, Binding) and target.value and isinstance(target.scope.node, ast.Module):
         file = target.scope.file
+        if (
+            isinstance(spelling, Global)
+            and isinstance(target.value, ast.Constant)
+            and type(target.value.value) is int
+        ):
+            return replace(spelling, is_integer=True)
         if m.flows.builds_layers(target.value, file) and _is_never_changed(m, target):
             if not any(held.kind == "instance" for held in m.flows.of(target.value, file)):
                 return with_code(outside_methods(m, target.value, file), spelling)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
-from nnx_codemod.analysis.site import Eager, InputDtype, ProbedField
+from nnx_codemod.analysis.site import Eager, InputDtype, ProbedField, Site
 from nnx_codemod.analysis.symbols import (
     FALSE,
     LOOSE,
@@ -172,6 +172,9 @@ def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
             ):
                 if m.geometry.of(other) == m.geometry.of(value) and not isinstance(other, Weight):
                     return _struct(m, other, part)
+    if isinstance(node, ast.IfExp) and not is_call_time(test := m.test(node.test)):
+        arms = (_struct(m, m.values.get(arm) or Opaque(), arm) for arm in (node.body, node.orelse))
+        return cond(test, *arms)
     try:
         return _Probe(m).of(node)
     except _NotProbeable:
@@ -193,6 +196,7 @@ class _Probe:
 
     def __init__(self, m: Machine):
         self.m = m
+        #: Modules in fields, which may be of any kind and so go through `nnx.eval_shape`.
         self.layers: dict[str, Sym] = {}
         self.arrays: dict[str, Sym] = {}
 
@@ -209,6 +213,10 @@ class _Probe:
     def _code(self, node: ast.expr) -> Sym:
         m = self.m
         value = m.values.get(node)
+        if isinstance(node, ast.IfExp | ast.BoolOp) and self.m.flows.builds_layers(node, m.file) | (
+            "self." in ast.unparse(node)
+        ):
+            return self._static(value)  # a layer in it may not have been built
         if isinstance(node, ast.Lambda | ast.ListComp | ast.GeneratorExp | ast.DictComp | ast.NamedExpr):
             return self._static(value)
         if value is not None and holds(value, Layer):
@@ -258,9 +266,11 @@ class _Probe:
         code = code_of(value)
         if code is None or not layers or any(layer.site.lifts or layer.path for layer in layers):
             raise _NotProbeable
-        name = "layer" if "layer" not in self.layers else f"layer{len(self.layers) + 1}"
-        self.layers[name] = text(code, Op("needs", tuple(Eager(layer.site.real) for layer in layers)))
-        return text(name)
+        is_stateless = all(not _has_state(layer.site) for layer in layers)
+        code = text(code, Op("needs", tuple(Eager(layer.site.real) for layer in layers)))
+        return (
+            code if is_stateless else call(Library("flax.nnx.clone"), code)
+        )  # so that the probe leaves no trace
 
     def _variable(self, node: ast.expr, value: Value | None) -> Sym:
         m = self.m
@@ -297,6 +307,12 @@ class _Probe:
         if code is None:
             raise _NotProbeable
         return code
+
+
+def _has_state(site: Site) -> bool:
+    if site.summary:
+        return bool(site.summary.collections or site.summary.draws_keys or site.summary.sows)
+    return site.rule is None or site.rule.has_state or bool(site.rule.holds)
 
 
 def _reads_shapes(code: Sym) -> bool:

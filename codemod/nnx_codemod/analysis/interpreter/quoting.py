@@ -30,6 +30,8 @@ def spliced(file: File, node: ast.AST, holes: Iterable[tuple[ast.AST, Sym]]) -> 
         return Text(_dedented(pieces, file.indent(node)))
     is_loose = isinstance(node, ast.Lambda | ast.BinOp | ast.IfExp | ast.Compare | ast.BoolOp | ast.UnaryOp)
     is_bare_tuple = isinstance(node, ast.Tuple) and file.text[file.span(node)[0]] != "("
+    if isinstance(node, ast.Tuple | ast.Slice) and isinstance(file.parent(node), ast.Subscript):
+        return Text(tuple(pieces))
     if is_bare_tuple or (node.lineno != node.end_lineno and _breaks_outside_brackets(pieces)):  # type: ignore[attr-defined]
         return Text(("(", *pieces, ")"))
     return Text(tuple(piece for piece in pieces if piece != ""), LOOSE if is_loose else ATOM)

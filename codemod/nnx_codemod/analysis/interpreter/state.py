@@ -176,6 +176,8 @@ class Machine:
         #: The expressions behind the entries of dicts, by the identity of their values.
         self.entries: dict[int, Argument] = {}
         self.first_sites: dict[tuple[object, ...], Site] = {}
+        #: Results of unknown calls without arrays, which may be constructions.
+        self.possible_modules: set[Value] = set()
         self.defaults: dict[Input, Value] = {}
         #: The calls of unknown functions behind build-time values, by the identity of their code.
         self.unseen_calls: dict[int, tuple[ast.Call, Sym]] = {}

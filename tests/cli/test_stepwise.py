@@ -1,0 +1,58 @@
+"""Takes projects through `--next` to the end, running the program after each step."""
+
+import importlib
+import shutil
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+PROJECTS = Path(__file__).parent / "projects"
+
+
+def run_program(folder):
+    """The weights and outputs of `main.run`, by path."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        patch.setattr(sys, "dont_write_bytecode", True)
+        try:
+            result = jax.jit(importlib.import_module("main").run)(jax.random.key(0))
+        finally:
+            ours = {path.stem for path in folder.iterdir()}
+            for name in [name for name in sys.modules if name.partition(".")[0] in ours]:
+                del sys.modules[name]
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(result)}
+
+
+@pytest.mark.parametrize(
+    "name, order",
+    [
+        ("vision", [["ConvNorm"], ["Residual"], ["ResNet"]]),
+        ("language", [["FeedForward"], ["Layer"], ["Trunk", "TiedModel"]]),
+        ("agents", [["MLP"], ["Critic"], ["Agent"]]),
+    ],
+)
+def test_each_step_works_and_the_last_gives_the_code_of_one_full_run(project, name, order):
+    for copy in ("steps", "whole"):
+        shutil.copytree(PROJECTS / name, copy)
+    expected = run_program(project.root / "steps")
+
+    done = 0
+    for number, step in enumerate(order):
+        plan = project.json("plan", "steps", "--step-size", 1)
+        assert [[entry["name"] for entry in later["classes"]] for later in plan["steps"]] == order[number:]
+        assert plan["progress"]["done"] == done
+        planned = {entry["name"]: entry["outcome"] for entry in plan["steps"][0]["classes"]}
+        assert project.outcomes("steps", "--next", "--step-size", 1) == planned
+        done += len(step)
+
+        actual = run_program(project.root / "steps")
+        assert actual.keys() == expected.keys()
+        for path, value in expected.items():
+            np.testing.assert_allclose(actual[path], value, rtol=1e-5, atol=1e-6, err_msg=path)
+
+    assert "No steps remain" in project.run("steps", "--next", "--check").stderr
+    project.run("whole")
+    assert project.files("steps") == project.files("whole")
