@@ -21,7 +21,9 @@ _pending: tuple[Work, list[list[ModuleClass]]] | None = None
 def shares(flows: Flows, jobs: int) -> list[list[ModuleClass]]:
     """The classes in up to `jobs` groups of like size, such that no file uses classes of two groups."""
     classes = flows.classes
-    can_fork = "fork" in multiprocessing.get_all_start_methods() and "jax" not in sys.modules  # JAX has threads
+    can_fork = (
+        "fork" in multiprocessing.get_all_start_methods() and "jax" not in sys.modules
+    )  # JAX has threads
     if jobs < 2 or len(classes.linen) < _FEWEST_CLASSES or not can_fork:
         return [classes.linen]
     groups: dict[File, set[File]] = {file: {file} for file in classes.files.values()}
@@ -72,6 +74,8 @@ def in_processes(work: Work, parts: list[list[ModuleClass]]) -> Conversion | Non
             if merged.texts.setdefault(path, text) != text:
                 return None
     merged.texts = dict(sorted(merged.texts.items()))
-    merged.classes = sorted((c for result in results for c in result.classes), key=lambda c: (c.id.path, c.line))
+    merged.classes = sorted(
+        (c for result in results for c in result.classes), key=lambda c: (c.id.path, c.line)
+    )
     merged.errors = sorted({error for result in results for error in result.errors})
     return merged

@@ -15,6 +15,7 @@ from nnx_codemod.analysis.symbols import (
     Poly,
     Query,
     Sym,
+    definition_of,
     expanded,
     integer,
     is_unknown,
@@ -218,7 +219,8 @@ def broadcast(left: Sym, right: Sym, *, is_sum: bool = True) -> Sym:
         return right if is_unknown(left) and not is_unknown(right) else left
     if integer(left) is not None or integer(right) is not None:
         return Broadcast(left, right) if integer(left) is not None else Broadcast(right, left)
-    if not is_sum:  # a gate or a mask may well be one wide
+    may_be_one = any(getattr(definition_of(size), "is_one_by_default", False) for size in (left, right))
+    if not is_sum or may_be_one:  # a gate or a mask may well be one wide
         return Op("max", (left, right))
     from_input = [any(isinstance(part, Query) for part in leaves(size)) for size in (left, right)]
     return Broadcast(right, left) if from_input == [True, False] else Broadcast(left, right)

@@ -118,6 +118,9 @@ def _check_module(cls: ModuleClass) -> None:
                 "unusual-code", "its body has statements other than definitions", statement, file
             )
     for name, value in cls.own_constants.items():
+        if used := {part.id for part in ast.walk(value) if isinstance(part, ast.Name)} & set(cls.own_fields):
+            message = f"its attribute `{name}` is computed from the default of the field `{min(used)}`"
+            raise Unsupported("unusual-code", message, value, file)
         is_function = isinstance(
             getattr(cls.index.resolve(value, file), "node", value), ast.FunctionDef | ast.Lambda
         )
@@ -147,6 +150,13 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
         target = cls.index.resolve(node.func if isinstance(node, ast.Call) else node, file)
         if is_linen or (isinstance(target, Definition) and _mentions_linen(cls, target)):
             raise Unsupported("linen-transform", f"its method is decorated with {quoted(node)}", node, file)
+    for part in ast.walk(method):
+        match part:
+            case ast.Call(
+                func=ast.Call(func=ast.Call(func=ast.Name(id="getattr"), args=[owner, *_]) as lookup)
+            ):
+                if cls.index.external_name(owner, file) == "flax.linen":
+                    raise Unsupported("call-time-factory", f"{quoted(lookup)} may be any layer", lookup, file)
     if "staticmethod" in decorators or "classmethod" in decorators:
         return
     receiver = next((arg.arg for arg in (*method.args.posonlyargs, *method.args.args)), "")

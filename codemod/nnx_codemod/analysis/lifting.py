@@ -80,8 +80,9 @@ def check_lifts(site: Site, uses: list[Use]) -> None:
             raise NoTwin("`nn.remat` is only translated directly round a class of the project")
     if summary and summary.sows:
         raise NoTwin("it sows values under a transform")
-    if (lift := mapping_lift(site)) is None:
+    if (mapping := mapping_lift(site)) is None:
         return
+    lift = mapping
     if (
         not uses
         or site.escaped

@@ -86,7 +86,7 @@ class SizeArguments:
     def _add_input(self, source: Input, facts: list[Sym]) -> None:
         of_shape = [fact for fact in facts if not isinstance(fact, Query) or fact.kind == "shape"]
         is_whole = any(isinstance(fact, Span | Query) for fact in of_shape) or len(of_shape) > _MOST_AXES
-        chosen = [Span(Query(source, "shape"))] if is_whole else sorted(of_shape, key=describe)
+        chosen: list[Sym] = [Span(Query(source, "shape"))] if is_whole else sorted(of_shape, key=describe)
         chosen += [fact for fact in facts if isinstance(fact, Query) and fact.kind not in ("shape", "given")]
         for fact in chosen or facts:
             optional = self._m.found.optional
@@ -146,7 +146,7 @@ class SizeArguments:
         if isinstance(fact, Query) and fact.kind == "given":
             own = (a for a in self.arguments if source_of(a.sources.get(source.method, NONE)) == source)
             argument = next(own, None)
-            return argument and Op("is not", (text(argument.name), NONE))
+            return Op("is not", (text(argument.name), NONE)) if argument else None
         whole = self._by_fact.get(f"{source.method}:{source}.shape")
         if whole is None or (isinstance(fact, Query) and fact.kind != "shape"):
             return None

@@ -180,6 +180,7 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
     if decisions() != before:
         return False
     for site in (site for site in staged.sites if not site.is_dead):
+        code: Sym | None
         if site.kind == "layer":
             code = native[site] or site_code.wrapped_layer(m, site, dependencies)
         else:
@@ -195,8 +196,8 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
     for step in (step for step in dependencies.steps if step in staged.live):
         if why := dependencies.gap_of_step(step):
             node, file = step.origin or (m.cls.node, m.cls.file)
-            code = "not-build-time" if step.keep else "branch-on-unknown"
-            raise Unsupported(code, f"`__init__` would need this statement, but {why}", node, file)
+            kind = "not-build-time" if step.keep else "branch-on-unknown"
+            raise Unsupported(kind, f"`__init__` would need this statement, but {why}", node, file)
     try:
         schedule(dependencies, staged.live)
     except Cycle as cycle:

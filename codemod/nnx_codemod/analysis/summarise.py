@@ -15,6 +15,7 @@ from nnx_codemod.analysis.interpreter import callables
 from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Home
+from nnx_codemod.analysis.program import Assign
 from nnx_codemod.analysis.site import Eager, Export, ProbedField, Site
 from nnx_codemod.analysis.size_arguments import input_facts
 from nnx_codemod.analysis.summary import MethodSummary, Outlet, SizeArgument, Summary
@@ -187,7 +188,7 @@ def _possible_call_fields(staged: Staged) -> frozenset[str]:
     needed: set[str] = set()
     for step in staged.live:
         parts = dependencies.parts(step)
-        if site := steps.get(step):
+        if isinstance(step, Assign) and (site := steps.get(step)):
             movable = site.summary.possible_call_fields | site.summary.call_fields if site.summary else ()
             codes = [
                 code_of(a.value)

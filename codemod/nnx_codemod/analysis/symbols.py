@@ -64,6 +64,7 @@ class Var(Sym):
 class Field(Sym):
     name: str
     is_integer: bool = field(default=False, compare=False)
+    is_one_by_default: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Shape = tuple[Sym, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Coded(Value):
     #: An expression that gives this value in `__init__`, if there is one.
     code: Sym | None = field(default=None, kw_only=True, compare=False)
@@ -194,21 +194,21 @@ class Arguments:
         return dict(zip(names, self.positional)) | self.keywords
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Partial(Coded):
     function: Value
     arguments: Arguments
     #: The assignment that would hold its NNX form, if it builds a layer.
-    native: Assign | None = None
+    native: Assign | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Transformed(Coded):
     """A function or class under `jax.vmap`, `nn.scan` or the like."""
 
     transform: str
     target: Value
-    options: dict[str, Argument]
+    options: dict[str, Argument] = field(hash=False)
     node: ast.Call
 
 

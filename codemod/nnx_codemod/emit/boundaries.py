@@ -29,8 +29,8 @@ def write_boundaries(classes: Classes, summaries: dict[ModuleClass, Summary], ou
                     elif name in names and _is_from_unknown_module(node, file, classes):
                         _wrap(node, outputs[file])
     for file in _files_with_look_ups(classes, converted):
-        for node in _look_ups(file, classes, converted):
-            _wrap(node, outputs[file])
+        for look_up in _look_ups(file, classes, converted):
+            _wrap(look_up, outputs[file])
 
 
 def _is_annotation(node: ast.AST, file: File) -> bool:
@@ -100,7 +100,8 @@ def _works_on_the_class(attribute: ast.Attribute, cls: ModuleClass, file: File, 
 def _adapt_call(call: ast.Call, output: FileOutput) -> None:
     file = output.file
     start, end = file.span(call)[0], file.text.index("(", file.span(call.func)[1]) + 1
-    name, arguments = file.source(call.func), [*call.args, *call.keywords]
+    name = file.source(call.func)
+    arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     separator = ", " if arguments else ""
     if arguments and (first := min(arguments, key=file.span)).lineno > call.lineno:
         line = file.lines[first.lineno - 1]
@@ -150,7 +151,8 @@ def _files_with_look_ups(classes: Classes, converted: set[ModuleClass]) -> list[
 
 def _look_ups(file: File, classes: Classes, converted: set[ModuleClass]) -> list[ast.expr]:
     """Expressions like `getattr(models, name)`, which may give a converted class."""
-    index, found = classes.index, []
+    index = classes.index
+    found: list[ast.expr] = []
 
     def exports(package: object) -> bool:
         module = index.module_file(package) if isinstance(package, Package) else None

@@ -115,9 +115,14 @@ def _write_class(
     for method in (s for s in node.body if isinstance(s, ast.FunctionDef)):
         for decorator, name in zip(method.decorator_list, cls.decorators(method)):
             if linen_name(name):
-                edits.replace_span(
-                    file.line_starts[decorator.lineno - 1], file.line_starts[decorator.end_lineno or 0], ""
+                start, end = (
+                    file.line_starts[decorator.lineno - 1],
+                    file.line_starts[decorator.end_lineno or 0],
                 )
+                comments = (
+                    f"{file.indent(method)}{comment}\n" for comment in file.comments_between(start, end)
+                )
+                edits.replace_span(start, end, "".join(comments))
     declarations = _declarations(cls)
     gone = [s for s in node.body if s in declarations or s in removed]
     is_inline = node.body[0].lineno == node.lineno

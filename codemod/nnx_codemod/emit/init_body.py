@@ -402,7 +402,7 @@ class InitBody(Renderer):
         return any(getattr(node, "name", "") == "setup" for node in file.ancestors(origin))
 
 
-def _loops_round(step: Step | None, var: Var) -> list[Step]:
+def _loops_round(step: Step | None, var: Var) -> list[Loop]:
     loops = [owner for owner in owners(step) if isinstance(owner, Loop)] if step else []
     is_initial = isinstance(step, Carry) and step.initial is not None and var in written(step.initial)
     return loops[1:] if is_initial else loops

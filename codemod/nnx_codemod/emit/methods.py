@@ -99,7 +99,10 @@ class MethodEditor:
 
     def _functions(self) -> list[tuple[ast.AST, File]]:
         """Methods and helpers, and the functions inside them."""
-        roots = {**{node: cls.file for node, cls in self.methods.items()}, **self.helpers}
+        roots: dict[ast.AST, File] = {
+            **{node: cls.file for node, cls in self.methods.items()},
+            **self.helpers,
+        }
         return [
             (node, file)
             for root, file in roots.items()
@@ -149,7 +152,7 @@ class MethodEditor:
         found = [staged.m.found for staged in self.family]
         reached, flows = set().union(*(each.calls for each in found)), self.family[0].m.flows
         late = {site.node.func for staged in self.family for site in staged.sites if site.is_late}
-        roots = {
+        roots: dict[ast.AST, File] = {
             **{node: cls.file for node, cls in self.methods.items() if _is_bound(node, cls)},
             **self.helpers,
         }

@@ -30,7 +30,8 @@ def wrapped(code: str, width: int, ending: str = "") -> list[str] | None:
 
 def _split(code: str) -> tuple[str, list[str]] | None:
     """The text up to the bracket that ends the code, and the items in that bracket."""
-    depth, start, cuts = 0, 0, []
+    depth, start = 0, 0
+    cuts: list[int] = []
     for token in _TOKENS.finditer(code):
         if token[2] == "#" or (token[3] and depth <= 1):
             return None

@@ -149,7 +149,7 @@ class Index:
             # Alternatives of a guarded import: the real thing, and a stand-in or an older spelling.
             known = [t for t in targets if isinstance(t, External) and t.name.partition(".")[0] in _LIBRARIES]
             others = [t for t in targets if isinstance(t, External) and t not in known]
-            targets = known[:1] if known and not others else [t for t in targets if t]
+            targets = [known[0]] if known and not others else [t for t in targets if t]
         return targets[0] if len(targets) == 1 else None
 
     def _target(self, binding: Binding) -> Target:

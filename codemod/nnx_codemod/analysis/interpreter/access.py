@@ -100,7 +100,8 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
     if name in cls.fields:
         if name in m.context.call_fields(cls):
             return Input("__call__", name)
-        return Field(name, names.annotation_of(m, Field(name)) == "int")
+        is_one = getattr(cls.fields[name].default, "value", None) == 1
+        return Field(name, names.annotation_of(m, Field(name)) == "int", is_one)
     if found := cls.method(name, owner.after):
         function = Function(found[0], found[1].file, owner=found[1])
         if any(decorator in PROPERTIES for decorator in found[1].decorators(found[0])):

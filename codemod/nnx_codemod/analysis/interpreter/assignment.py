@@ -126,7 +126,7 @@ def _is_trivial(code: Sym) -> bool:
 
 
 def _is_fresh_site(m: Machine, value: Value) -> bool:
-    if not isinstance(value, Layer | Weight | Variable) or getattr(value, "path", ()):
+    if not isinstance(value, Layer | Weight | Variable) or (isinstance(value, Layer) and value.path):
         return False
     ref = value.site.ref
     return ref.generated and stored_code(value) is ref and value.site.step.block is m.block
@@ -219,8 +219,8 @@ def _unpack(m: Machine, target: ast.Tuple | ast.List, value: Value, source: ast.
             m.emit(
                 Line(text(left, f"{comma} = ", code), tuple(variables), keep=m.frame.keeps, origin=m.origin)
             )
-            for var, part in zip(variables, values):
-                (m.attributes if var.name.startswith("self.") else m.locals)[var.name] = with_code(part, var)
+            for var, held in zip(variables, values):
+                (m.attributes if var.name.startswith("self.") else m.locals)[var.name] = with_code(held, var)
             m.effects += any(var.name.startswith("self.") for var in variables)
             return
     for i, (part, item) in enumerate(zip(parts, values)):
@@ -246,7 +246,7 @@ def _set_part(m: Machine, target: ast.Subscript | ast.Attribute, value: Value) -
         changed = owner
     else:
         m.escape(Seq((owner, value)))
-    index, code = key and key_code(key), stored_code(value)
+    index, code = key_code(key) if key else None, stored_code(value)
     suffix: list[str | Sym] = (
         [f".{target.attr}"] if isinstance(target, ast.Attribute) else ["[", index or Unknown(), "]"]
     )
@@ -266,7 +266,7 @@ def mutate(
         var = Var(
             code.name if isinstance(code, Var) else name, generated=isinstance(code, Var) and code.generated
         )
-        line = text(*([result, " = "] if result else []), var, *suffix.pieces)
+        line = text(result, " = ", var, *suffix.pieces) if result else text(var, *suffix.pieces)
         keep = m.frame.keeps and not var.generated
         m.emit(Line(line, (result,) if result else (), ((var, code),), keep=keep, origin=m.origin))
         new = rebound(new, var)
@@ -321,6 +321,6 @@ def change_list(
 
 def _changed_widths(m: Machine, name: str, old: Sym, suffix: Text, result: Var | None = None) -> Var:
     var = Var(name)
-    line = text(*([result, " = "] if result else []), var, *suffix.pieces)
+    line = text(result, " = ", var, *suffix.pieces) if result else text(var, *suffix.pieces)
     m.emit(Line(line, (result,) if result else (), ((var, old),)))
     return var

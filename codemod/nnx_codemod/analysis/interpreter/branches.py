@@ -203,7 +203,7 @@ def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | Non
     m.path = before
     joiner = _Joiner(m, test if staged else Op("flag", (test,)), step if staged else None, paths)
     joiner.join_paths()
-    return joiner.join(*results)
+    return joiner.join(results[0], results[1])
 
 
 def _learn_ranks(m: Machine, test: Sym) -> None:

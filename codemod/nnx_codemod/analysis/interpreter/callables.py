@@ -9,6 +9,7 @@ from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.flows import UNKNOWN, Flow, Held
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction, names
+from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.state import FoundFactory, Machine
 from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import With
@@ -30,7 +31,18 @@ from nnx_codemod.analysis.symbols import (
     text,
     unalias,
 )
-from nnx_codemod.analysis.values import Arguments, Array, Function, Opaque, Outside, Seq, code_of, holds
+from nnx_codemod.analysis.values import (
+    Arguments,
+    Array,
+    Function,
+    Layer,
+    Opaque,
+    Outside,
+    Seq,
+    code_of,
+    holds,
+    options,
+)
 from nnx_codemod.project.index import External
 from nnx_codemod.rules import arrays
 
@@ -103,7 +115,10 @@ def _is_plain_class(m: Machine, node: ast.expr) -> bool:
 
 
 def _check_for_factory(m: Machine, function: Value, arguments: Arguments, node: ast.Call) -> None:
-    if isinstance(function, Opaque) and function in m.possible_modules and m.frame.compact:
+    is_unclear = isinstance(function, Array) or (
+        isinstance(function, Opaque) and function in m.possible_modules
+    )
+    if is_unclear and m.frame.compact:
         m.refuse(
             "call-time-factory",
             f"{quoted(node.func)} may be a layer, whose class is only known during a call",
@@ -117,6 +132,7 @@ def _check_for_factory(m: Machine, function: Value, arguments: Arguments, node: 
 def call_unknown(m: Machine, function: Value, arguments: Arguments, node: ast.Call) -> Value:
     _check_for_factory(m, function, arguments, node)
     flow = flow_of(m, node.func if m.file.parent(node) else None)
+    flow = _without_own_layers(m, flow, node.func)
     is_static = all(code_of(value) is not None for value in arguments.values)
     if _is_factory(m, function, flow, arguments, node):
         if code_of(function) is None:
@@ -148,6 +164,15 @@ def call_unknown(m: Machine, function: Value, arguments: Arguments, node: ast.Ca
         if (result := _call_plain_function(m, function, flow, values[0], node)) is not None:
             return result
     return call_field(m, function, "__call__", arguments)
+
+
+def _without_own_layers(m: Machine, flow: Flow, callee: ast.expr) -> Flow:
+    """Where a variable is either a layer built here or something else, only the latter gets this far."""
+    value = m.lookup(variable_name(callee) or "") or Opaque()
+    built = [
+        o.site.child.node for o in options(value) if isinstance(o, Layer) and o.site.child and not o.path
+    ]
+    return frozenset(held for held in flow if held.kind != "instance" or held.node not in built)
 
 
 def _is_factory(m: Machine, function: Value, flow: Flow, arguments: Arguments, node: ast.Call) -> bool:

@@ -21,6 +21,7 @@ from nnx_codemod.analysis.interpreter.carries import MUTATORS
 from nnx_codemod.analysis.interpreter.quoting import argument, composed
 from nnx_codemod.analysis.interpreter.sequences import entry, holds_module_class, is_module_class
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import Line
 from nnx_codemod.analysis.symbols import (
     NONE,
@@ -74,6 +75,7 @@ def call(m: Machine, node: ast.Call) -> Value:
     function = _callee(m, node.func)
     arguments, parts = _arguments(m, node)
     effects = m.effects
+    _check_for_childs_factory(m, function, node)
     result = apply(m, function, arguments, node, is_direct=True)
     if isinstance(result, Opaque) and not isinstance(function, Function | Outside | Self):
         if all(code_of(value) is not None for value in arguments.values):
@@ -94,6 +96,15 @@ def call(m: Machine, node: ast.Call) -> Value:
         return result
     callables.note_result(m, node, function, code)
     return with_code(result, code)
+
+
+def _check_for_childs_factory(m: Machine, function: Value, node: ast.Call) -> None:
+    """In `child.layer_cls(...)(x)`, the layer becomes a child of the caller."""
+    is_childs = (isinstance(function, Layer) and function.path) or (
+        isinstance(function, Method) and isinstance(function.owner, Layer)
+    )
+    if is_childs and m.frame.compact and getattr(m.file.parent(node), "func", None) is node:
+        m.refuse("call-time-factory", f"{quoted(node.func)} may build a layer", node)
 
 
 def _may_be_repeated(m: Machine, function: Value, result: Value) -> bool:

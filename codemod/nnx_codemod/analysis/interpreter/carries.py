@@ -178,11 +178,14 @@ class Carries:
         carry = self._carry(label, code, generated=generated) if code else None
         sizes = self._carry(widths_name(label), widths, generated=False) if widths else None
         earlier = Rest()
-        inside = Seq((earlier,), value.kind, sizes and sizes.inside, code=carry and carry.inside)
+        inside = Seq(
+            (earlier,), value.kind, sizes.inside if sizes else None, code=carry.inside if carry else None
+        )
 
         def finish(final: Value) -> Value:
             after = carry and self._close(carry, stored_code(final))
-            after_widths = sizes and self._close(sizes, final.widths if isinstance(final, Seq) else None)
+            final_widths = final.widths if isinstance(final, Seq) else None
+            after_widths = self._close(sizes, final_widths) if sizes else None
             if not isinstance(final, Seq) or final.widths is None:
                 after_widths = None
             if isinstance(final, Seq) and final.items[:1] and final.items[0] is earlier:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
+from nnx_codemod.analysis.interpreter import names
+from nnx_codemod.analysis.interpreter.branches import decide, given_facts
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import Assign
@@ -113,7 +115,8 @@ def construct(
         if m.in_setup or holds(Seq(tuple(arguments.values)), Layer):
             m.refuse("module-api", "it keeps a Linen module that is not its child", node)
         return Opaque()
-    callee, lifts = code_of(target), []
+    callee = code_of(target)
+    lifts: list[Transformed] = []
     while isinstance(target, Transformed):
         lifts.insert(0, target)
         target = target.target
@@ -121,14 +124,14 @@ def construct(
     site.callee, site.plain_callee, site.lifts, site.partial = callee, code_of(target), tuple(lifts), partial
     site.name = name if name and constant(name.value) != NONE else None
     site.arguments = Arguments(arguments.positional, keywords, arguments.starred, arguments.double_starred)
-    names: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
     if isinstance(target, ProjectClass):
         site.child = m.flows.classes.get(target.node, target.file)
-        site.summary, names = m.context.summary(site.child, m.cls), site.child.positional_fields
+        site.summary, fields = m.context.summary(site.child, m.cls), site.child.positional_fields
     elif isinstance(target, Outside) and (rule := LAYERS.get(linen_name(target.name))):
-        site.rule, names = rule, rule.fields
+        site.rule, fields = rule, rule.fields
     site.fields = site.arguments.bound(
-        [*names, *(f"#{i}" for i in range(len(names), len(arguments.positional)))]
+        [*fields, *(f"#{i}" for i in range(len(fields), len(arguments.positional)))]
     )
     site.in_reach = in_reach(m, site.fields)
     _judge(m, site, target)
@@ -146,6 +149,8 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
     """Decide what can already be decided about wrapping."""
     if site.name and ((code := code_of(site.name.value)) is None or is_call_time(code)):
         m.refuse("call-time-name", "a layer's name depends on the call", site.node)
+    if site.name and _may_be_none(m, site.name.value):
+        m.refuse("automatic-names", "a layer's name may be `None`, and then Linen numbers it", site.node)
     if site.child and (site.summary is None or not m.context.is_converted(site.child)):
         site.wrap("child-is-linen", "that class stays Linen")
     elif site.child is None and site.rule is None:
@@ -160,6 +165,15 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
         site.is_uncertain = not is_flax
     elif site.arguments.is_open or any(key.startswith("#") for key in site.fields):
         site.wrap("open-arguments", "it is given `*args` or `**kwargs` whose content is not known")
+
+
+def _may_be_none(m: Machine, name: Value) -> bool:
+    if not isinstance(name, Sym):
+        return names.may_be_none(m, name)
+    name = given_facts(m.path.facts, name)
+    return names.may_be_none(m, name) and not any(
+        decide(m.path.facts, test) for test in (name, Op("is not", (name, NONE)))
+    )
 
 
 def note_size_inputs(m: Machine, values: Iterable[Value]) -> None:

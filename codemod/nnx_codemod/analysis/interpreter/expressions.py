@@ -114,7 +114,7 @@ def _dict(m: Machine, node: ast.Dict) -> Value:
     parts: list[tuple[ast.AST, Value]] = []
     is_open = False
     for key_node, value_node in zip(node.keys, node.values):
-        key, value = key_node and m.evaluate(key_node), m.evaluate(value_node)
+        key, value = m.evaluate(key_node) if key_node else None, m.evaluate(value_node)
         parts += [(key_node, key), (value_node, value)] if key_node and key else [(value_node, value)]
         if key is None and isinstance(value, Map):
             entries.update(value.entries)
@@ -236,7 +236,8 @@ def _boolean(m: Machine, node: ast.BoolOp) -> Value:
 
 
 def _conditional(m: Machine, node: ast.IfExp) -> Value:
-    return branch(m, test(m, node.test), lambda: m.evaluate(node.body), lambda: m.evaluate(node.orelse), node)
+    condition = m.tests[node] = test(m, node.test)
+    return branch(m, condition, lambda: m.evaluate(node.body), lambda: m.evaluate(node.orelse), node)
 
 
 def _lambda(m: Machine, node: ast.Lambda) -> Value:
@@ -244,7 +245,7 @@ def _lambda(m: Machine, node: ast.Lambda) -> Value:
 
 
 def _slice(m: Machine, node: ast.Slice) -> Value:
-    return arrays.Slice(*(part and m.evaluate(part) for part in (node.lower, node.upper, node.step)))
+    return arrays.Slice(*(m.evaluate(part) if part else None for part in (node.lower, node.upper, node.step)))
 
 
 _HANDLERS: dict[type[ast.expr], Callable[[Machine, Any], Value]] = {

@@ -194,7 +194,7 @@ def iterate(
             lambda arm=arm: iterate(m, node, target, arm, body, changes)
             for arm in (value.then, value.otherwise)
         ]
-        branch(m, value.test, *arms)
+        branch(m, value.test, arms[0], arms[1])
         return
     if (
         isinstance(value, Map)

@@ -164,8 +164,7 @@ def _initial_value(
         code = rewrite(code, _as_value)
     first = rest.bound(["shape"]).get("shape")
     if key is not None and not isinstance(init.value, Function):
-        shape = m.geometry.sizes(first.value) if first else unknown_shape()
-        return code, Array(shape)
+        return code, Array(m.geometry.sizes(first.value) if first else unknown_shape())
     content = m.apply(init.value, given, node)
     if (
         not isinstance(content, Array)

@@ -61,7 +61,9 @@ def name(m: Machine, node: ast.Name) -> Value:
         if isinstance(scope, ast.ClassDef) and bindings[-1].value:
             return outside_methods(m, bindings[-1].value, m.file)
         return Impossible() if scope is m.frame.node else Opaque()
-    return resolved(m, m.index.resolve(node, m.file), (value and code_of(value)) or Global(node.id, m.file))
+    return resolved(
+        m, m.index.resolve(node, m.file), (code_of(value) if value else None) or Global(node.id, m.file)
+    )
 
 
 def is_imported(m: Machine, node: ast.Name) -> bool:
@@ -74,7 +76,7 @@ def dotted(m: Machine, node: ast.Attribute) -> Value | None:
     root: ast.expr = node
     path = ""
     while isinstance(root, ast.Attribute):
-        root, path = root.value, f".{root.attr}{path}"
+        path, root = f".{root.attr}{path}", root.value
     if not isinstance(root, ast.Name) or root.id == "self":
         return None
     local = m.lookup(root.id)
@@ -83,7 +85,9 @@ def dotted(m: Machine, node: ast.Attribute) -> Value | None:
     if not isinstance(m.index.resolve(node.value, m.file), External | Package):
         return None
     return resolved(
-        m, m.index.resolve(node, m.file), text((local and code_of(local)) or Global(root.id, m.file), path)
+        m,
+        m.index.resolve(node, m.file),
+        text((code_of(local) if local else None) or Global(root.id, m.file), path),
     )
 
 

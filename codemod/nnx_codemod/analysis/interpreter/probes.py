@@ -42,6 +42,7 @@ from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
     Array,
+    Choice,
     Layer,
     Opaque,
     Seq,
@@ -154,7 +155,7 @@ def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
     if isinstance(node, ast.Name) and (known := _as_sym(m.lookup(f"~{node.id}"))):
         return known
     if isinstance(value, Input):
-        if _KEY_WORDS.search(value.name):
+        if _is_key(m, value):
             return call(Library("jax.random.key"), Const(0))
         struct = call(_STRUCT, Span(Query(value, "shape")), InputDtype(value))
         return cond(Query(value, "given"), struct, NONE) if value in m.found.optional else struct
@@ -172,13 +173,22 @@ def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
             ):
                 if m.geometry.of(other) == m.geometry.of(value) and not isinstance(other, Weight):
                     return _struct(m, other, part)
-    if isinstance(node, ast.IfExp) and not is_call_time(test := m.test(node.test)):
+    if isinstance(node, ast.IfExp) and not is_call_time(test := m.tests.get(node, Unknown())):
         arms = (_struct(m, m.values.get(arm) or Opaque(), arm) for arm in (node.body, node.orelse))
         return cond(test, *arms)
     try:
         return _Probe(m).of(node)
     except _NotProbeable:
         return _from_sizes(m, value)
+
+
+def _is_key(m: Machine, source: Input) -> bool:
+    """Whether an argument is named like a random key, and is not used as a flag."""
+    if not _KEY_WORDS.search(source.name):
+        return False
+    method = m.cls.method(source.method)
+    negations = (node for node in ast.walk(method[0]) if isinstance(node, ast.UnaryOp)) if method else ()
+    return not any(getattr(node.operand, "id", "") == source.name for node in negations)
 
 
 def _as_sym(value: Value | None) -> Sym | None:
@@ -282,11 +292,7 @@ class _Probe:
             self.layers[value.name] = text(value, Op("needs", (ProbedField(value.name),)))
             return text(value.name)
         source = value.source if isinstance(value, Query) and value.kind == "value" else value
-        if (
-            isinstance(source, Input)
-            and source not in m.geometry.arrays
-            and not _KEY_WORDS.search(source.name)
-        ):
+        if isinstance(source, Input) and source not in m.geometry.arrays and not _is_key(m, source):
             return self._static(_EVALUATION_FLAGS.get(source.name) or m.defaults.get(source))
         if (
             not isinstance(node, ast.Name)
@@ -296,6 +302,10 @@ class _Probe:
             return self._static(value)
         if not holds(value, Array, Input, Opaque):
             return self._static(value)
+        if isinstance(value, Choice) and not any(
+            isinstance(option, Array) or option in m.geometry.arrays for option in options(value)
+        ):
+            raise _NotProbeable  # a flag with a fallback, perhaps
         if isinstance(value, Opaque) and not _is_operand(m, node):
             raise _NotProbeable  # it may be a Python number, which `eval_shape` would turn into an array
         self.arrays[node.id] = _struct(m, value, node)

@@ -117,10 +117,20 @@ def index(geometry: Geometry, value: Value, key: Value) -> Value:
     return array(_indexed(geometry, geometry.of_array(value), keys))
 
 
+def _is_whole_axis(key: Value) -> bool:
+    return isinstance(key, Slice) and key.is_whole
+
+
 def _indexed(geometry: Geometry, shape: Shape, keys: tuple[Value, ...]) -> Shape | None:
-    if all(isinstance(key, Slice) and key.is_whole for key in keys):
+    if all(map(_is_whole_axis, keys)):
         geometry.at_least(shape, len(keys))
         return shape
+    if _is_whole_axis(keys[-1]) and all(constant(key) != Const(...) for key in keys):
+        # `x[:, 0, :]` is `x[:, 0, ...]`, with at least one axis after the others.
+        geometry.at_least(shape, sum(not is_none(key) for key in keys))
+        keys = keys[:-1]
+        while _is_whole_axis(keys[-1]):
+            keys = keys[:-1]
     dots = next((i for i, key in enumerate(keys) if constant(key) == Const(...)), len(keys))
     front, back = ([key for key in part if not is_none(key)] for part in (keys[:dots], keys[dots + 1 :]))
     if rank(shape) is not None and len(front) + len(back) > len(shape):
