@@ -13,6 +13,7 @@ LAYERS = [
     ("analysis", "rules"),
     ("emit",),
     ("report", "plan"),
+    ("parallel",),
     ("convert",),
     ("callers",),
     ("finish",),
@@ -21,7 +22,7 @@ LAYERS = [
     ("__main__",),
 ]
 #: Plain records, tables and text helpers, which count as the first layer.
-SHARED = ("report.model", "report.codes", "rules.linen_names", "emit.formatting")
+SHARED = ("report.model", "report.codes", "rules.linen_names", "emit.formatting", "emit.wrapping")
 NUMERICAL = {"jax", "jaxlib", "flax", "numpy", "optax", "orbax", "nnx_runtime"}
 
 
@@ -43,7 +44,9 @@ def layer(name):
     name = name.removeprefix("nnx_codemod.")
     if name.startswith(SHARED):
         return 0
-    return [name.partition(".")[0] in parts for parts in LAYERS].index(True)
+    numbers = [number for number, parts in enumerate(LAYERS) if name.partition(".")[0] in parts]
+    assert numbers, f"{name} needs a place in LAYERS"
+    return numbers[0]
 
 
 def test_no_part_imports_a_later_one():

@@ -45,7 +45,7 @@ class CNN(nnx.Module):
         for width in widths:
             conv_block = ConvBlock(width, in_features=features, rngs=rngs)
             self.conv_blocks.append(conv_block)
-            x = nnx.eval_shape(lambda layer, x: layer(x, False), conv_block, x)
+            x = jax.eval_shape(lambda x: nnx.clone(conv_block)(x, False), x)
             features = width
         x = jax.eval_shape(lambda x: x.reshape((x.shape[0], -1)), x)
         self.hidden = nnx.Linear(x.shape[-1], 32, rngs=rngs)
