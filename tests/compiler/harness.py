@@ -97,8 +97,7 @@ class Runner:
         def init(x):
             return model.init(_keys(0), *self.inputs(x), **flags)
 
-        # `on_numpy` may leave a scan to JAX, whose random bits are not its own. Only Linen draws weights in the scan.
-        return jax.jit(init)(self.x) if "nn.scan(" in self.case.body else self.evaluate(init, self.x)
+        return self.evaluate(init, self.x)
 
     def observe(self, apply, variables):
         """The outputs, new state and gradients of `apply(variables, *inputs)`."""

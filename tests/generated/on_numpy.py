@@ -1,7 +1,6 @@
 """Runs a JAX function by tracing it and doing the common operations in NumPy.
 
 Each generated program has new shapes, and XLA would spend most of the time compiling for them.
-Both versions of a program run this way, and random bits are another function of the key than JAX's.
 """
 
 import jax
@@ -77,13 +76,18 @@ def _convolve(
 
 
 def _random_bits(key, *, bit_width, shape, num_streams=1, **_):
-    if num_streams != 1:
+    """Threefry-2x32 over a counter, as JAX does it."""
+    if (bit_width, num_streams) != (32, 1):
         return NotImplemented
-    words = np.asarray(jax.random.key_data(key))
-    generators = map(np.random.default_rng, words.reshape(-1, words.shape[-1]))
-    return np.array(
-        [generator.integers(2**bit_width, size=shape, dtype=np.uint64) for generator in generators]
-    )
+    first, second = np.asarray(jax.random.key_data(key)).reshape(-1, 2).T[..., None]
+    keys = [first, second, first ^ second ^ np.uint32(0x1BD11BDA)]
+    left, right = first, second + np.arange(np.prod(shape), dtype=np.uint32)
+    for block in range(1, 6):
+        for turn in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            left = left + right
+            right = ((right << turn) | (right >> (32 - turn))) ^ left
+        left, right = left + keys[block % 3], right + keys[(block + 1) % 3] + block
+    return left ^ right
 
 
 def _scan(*args, jaxpr, length, reverse, **others):

@@ -332,9 +332,11 @@ def _without_lambda(site: Site, code: Sym) -> Sym:
         part
         for part in ast.walk(node.body)
         if isinstance(part, ast.Lambda | ast.comprehension | ast.JoinedStr)
+        or (isinstance(part, ast.Constant) and any(name in str(part.value) for name in names))
     ]
     if (
         not isinstance(quoted, Text)
+        or not str(quoted.pieces[0]).startswith("lambda")
         or len(names) != len(values)
         or site.arguments.keywords
         or inner

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.interpreter import module_api, names, probes
+from nnx_codemod.analysis.interpreter import module_api, names, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import narrowed, over
 from nnx_codemod.analysis.interpreter.quoting import needing
 from nnx_codemod.analysis.interpreter.sequences import key_code, subscripted
@@ -61,7 +61,7 @@ def attribute_of(m: Machine, owner: Value, name: str, node: ast.Attribute | None
     if isinstance(owner, Layer):
         return _layer_attribute(m, owner, name, node)
     if isinstance(owner, Variable) and node:
-        return module_api.variable_attribute(m, owner, node)
+        return variable_access.variable_attribute(m, owner, node)
     if isinstance(owner, Map) and owner.kind == "record":
         return owner.get(name) or Opaque()
     if isinstance(owner, Seq):
@@ -108,6 +108,8 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
             return _property(m, function, name, node)
         is_pure = not module_api.needs_module(m, found[0], found[1]) and not owner.after
         return Method(owner, name, code=own_code(m, name, found[0]) if is_pure else None)
+    if owner.after and name in ("setup", "__post_init__"):
+        return Method(owner, name)  # that of `linen.Module`
     if constant := cls.constant(name):
         value = names.outside_methods(m, constant[0], constant[1].file)
         return with_code(Opaque() if isinstance(value, Sym) else value, text(SELF, f".{name}"))
@@ -192,7 +194,7 @@ def _is_from_numpy(m: Machine, node: ast.expr) -> bool:
 
 
 def subscript(m: Machine, node: ast.Subscript) -> Value:
-    if (value := module_api.variable_read(m, node)) is not None:
+    if (value := variable_access.variable_read(m, node)) is not None:
         return value
     owner, key = m.evaluate(node.value), m.evaluate(node.slice)
     value = subscripted(m, owner, key)

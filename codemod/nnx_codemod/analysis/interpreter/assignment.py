@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from nnx_codemod.analysis.interpreter import module_api, probes
+from nnx_codemod.analysis.interpreter import probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import widths_name
 from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.sequences import (
@@ -86,7 +86,7 @@ def assign(m: Machine, target: ast.expr, value: Value, source: ast.expr | None =
     elif isinstance(target, ast.Tuple | ast.List):
         _unpack(m, target, value, source)
     elif isinstance(target, ast.Attribute) and holds(owner := m.evaluate(target.value), Variable):
-        module_api.variable_write(m, target, owner)
+        variable_access.variable_write(m, target, owner)
     elif isinstance(target, ast.Subscript | ast.Attribute):
         _set_part(m, target, value)
 

@@ -10,11 +10,11 @@ import ast
 from collections.abc import Callable
 from dataclasses import replace
 
-from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.interpreter import module_api, sequences
 from nnx_codemod.analysis.interpreter.assignment import assign, change_list, mutate, stored_code
 from nnx_codemod.analysis.interpreter.branches import branch, narrowed
 from nnx_codemod.analysis.interpreter.carries import Carries, Changes, changes_in
+from nnx_codemod.analysis.interpreter.iterables import BOUND, count_of, element, loop_to_fuse, sources_of
 from nnx_codemod.analysis.interpreter.quoting import quoted_code, spliced, variable_name
 from nnx_codemod.analysis.interpreter.state import RESULT, Home, Machine
 from nnx_codemod.analysis.program import Guard, Line, Loop
@@ -31,7 +31,6 @@ from nnx_codemod.analysis.symbols import (
     Var,
     call,
     constant,
-    expanded,
     is_call_time,
     text,
 )
@@ -46,7 +45,6 @@ from nnx_codemod.analysis.values import (
     Rest,
     Seq,
     as_sequence,
-    as_size,
     code_of,
     holds,
     with_code,
@@ -104,7 +102,7 @@ def for_statement(m: Machine, node: ast.For) -> None:
         return
 
     def body(item: Value) -> None:
-        if item is not _BOUND:
+        if item is not BOUND:
             assign(m, node.target, item)
         m.execute(node.body)
 
@@ -164,7 +162,7 @@ def comprehension(m: Machine, node: ast.ListComp | ast.GeneratorExp | ast.DictCo
             first = generators[0]
 
             def body(item: Value) -> None:
-                if item is not _BOUND:
+                if item is not BOUND:
                     assign(m, first.target, item)
                 generate(generators[1:], first.ifs)
 
@@ -179,10 +177,6 @@ def comprehension(m: Machine, node: ast.ListComp | ast.GeneratorExp | ast.DictCo
         m.locals.update({variable: held} if held else {})
     result = m.locals.pop(name)
     return result if m.in_setup or not holds(result, Array, Opaque) else with_code(result, None)
-
-
-#: Passed to a body whose loop has already given the targets their values.
-_BOUND = Opaque()
 
 
 def iterate(
@@ -205,11 +199,11 @@ def iterate(
         value = Seq(tuple(Const(key) for key, _ in value.entries))
         _unroll(m, node, value, body)
         return
-    sources = _sources(value)
+    sources = sources_of(value)
     code = code_of(value)
     is_plain = code is not None and not holds(value, Layer, Array)
-    if not m.in_setup and (built := _loop_to_fuse(m, node, target, value, sources)):
-        _fuse(m, node, built, lambda: body(_element(m, value, built.index, built)), changes)
+    if not m.in_setup and (built := loop_to_fuse(m, node, target, value, sources)):
+        _fuse(m, node, built, lambda: body(element(m, value, built.index, built)), changes)
     elif code is not None and target is not None and (is_plain or (m.in_setup and not holds(value, Layer))):
         _repeat(m, node, target, value, code, body, changes)
     elif any(
@@ -222,125 +216,16 @@ def iterate(
                 "unusual-code", "`setup` loops over layers that it has built", getattr(node, "iter", node)
             )
         _walk_segments(m, node, value, lists[0], body, changes)
+    elif isinstance(value, Seq) and _is_filter(m, node) and isinstance(next(iter(value.items), None), Array):
+        _walk_segments(m, node, value, value, body, changes)
     else:
         _count_off(m, node, value, sources, body, changes)
 
 
-def _sources(value: Value) -> list[Value]:
-    if isinstance(value, Iteration) and value.kind != "range":
-        return [source for part in value.sources for source in _sources(as_sequence(part))]
-    return [value]
-
-
-def _count(m: Machine, value: Value) -> Sym | None:
-    if isinstance(value, Iteration):
-        if value.kind == "range":
-            return (
-                as_size(value.sources[0])
-                if len(value.sources) == 1
-                else code_of(value) and Op("len", (as_size(value),))
-            )
-        counts = [_count(m, source) for source in value.sources[: 1 if value.kind == "enumerate" else None]]
-        return (
-            counts[0]
-            if len(set(counts)) == 1
-            else code_of(value) and Op("len", (call("list", as_size(value)),))
-        )
-    return as_size(sequences.length(m, value))
-
-
-def _element(m: Machine, value: Value, index: Sym, loop: Loop | None) -> Value:
-    value = as_sequence(value)
-    if isinstance(value, Iteration):
-        if value.kind == "zip":
-            return Seq(tuple(_element(m, source, index, loop) for source in value.sources))
-        if value.kind == "enumerate":
-            number = arithmetic.add(index, as_size(value.sources[1])) if len(value.sources) > 1 else index
-            return Seq((number, _element(m, value.sources[0], index, loop)))
-        return index if len(value.sources) == 1 else Op("[]", (as_size(value), index))
-    if value is _BOUND or (isinstance(value, Seq) and value.kind == "dict"):
-        return Opaque()
-    code = code_of(value)
-    if (
-        loop
-        and code is not None
-        and expanded(code) == expanded(loop.iterable)
-        and isinstance(loop.target, Var)
-    ):
-        return loop.target
-    found = sequences.subscripted(m, value, index)
-    if isinstance(found, Opaque) and code is not None and not holds(value, Layer, Array):
-        return Op(
-            "[]", (code if isinstance(value, Seq) or _is_indexable(code) else call("list", code), index)
-        )
-    return found
-
-
-def _is_indexable(code: Sym) -> bool:
-    """Whether it is certainly not an iterator or a dict's view."""
-    return not any(isinstance(piece, str) and "(" in piece for piece in getattr(expanded(code), "pieces", ()))
-
-
-def _loop_to_fuse(
-    m: Machine, node: ast.AST, target: ast.expr | None, value: Value, sources: list[Value]
-) -> Loop | None:
-    """The loop that built the layers that this one takes in turn."""
-    lists = [source for source in sources if holds(source, Layer) and getattr(source, "kind", "") != "dict"]
-    if lists and not all(sequences.only_loop(source) for source in lists):
-        return None
-    counter = (
-        target.elts[0]
-        if isinstance(target, ast.Tuple) and getattr(value, "kind", "") == "enumerate"
-        else target
-    )
-    indexed = [
-        held
-        for part in ast.walk(m.file.parent(node) or node if isinstance(node, ast.comprehension) else node)
-        if isinstance(part, ast.Subscript)
-        and counter
-        and variable_name(part.slice) == (variable_name(counter) or 0)
-        if (held := m.lookup(variable_name(part.value) or "")) and holds(held := narrowed(m, held), Layer)
-        if getattr(held, "kind", "") != "dict" or m.cls.framework == "nnx"
-    ]
-    count = _count(m, lists[0] if lists else value)
-    current = {level.loop.final for level in m.levels if level.loop}
-    loops: list[Loop] = []
-    for source in [*lists, *indexed]:
-        if (found := sequences.only_loop(source, by_index=m.cls.framework == "nnx")) and found[0] not in (
-            *loops,
-            *current,
-        ):
-            loop = found[0]
-            is_as_long = count is not None and loop.count is not None and arithmetic.same(count, loop.count)
-            is_in_reach = all(outer.final in current for outer in m.homes[loop.index].loops[:-1])
-            if is_in_reach and (is_as_long or (lists and source is lists[0])):
-                loops.append(loop)
-    for other in loops[1:]:
-        _merge(m, loops[0], other)
-    return loops[0] if loops else None
-
-
-def _merge(m: Machine, loop: Loop, other: Loop) -> None:
-    """Make one loop of two that run equally often."""
-    if other.block is not loop.block or other.block is None or other.target is None:
-        return
-    if len(other.targets) == len(loop.targets) and expanded(other.iterable) == expanded(loop.iterable):
-        for var, twin in zip(other.targets, loop.targets):
-            var.alias = twin
-    elif other.targets != (other.index,):
-        item = Op(
-            "[]",
-            (other.iterable if _is_indexable(other.iterable) else call("list", other.iterable), loop.index),
-        )
-        loop.body.add(
-            Line(text(other.target, " = ", item), tuple(v for v in other.targets if v is not other.index))
-        )
-    other.index.alias = other.index.alias or loop.index
-    other.block.steps.remove(other)
-    for block, home in ((other.body, loop.body), (other.carries, loop.carries)):
-        for step in block.steps:
-            home.add(step)
-    other.merged_into = loop
+def _is_filter(m: Machine, node: ast.AST) -> bool:
+    """Whether it is of the form `x for x in xs if ...`."""
+    result = getattr(m.file.parent(node), "elt", None)
+    return isinstance(result, ast.Name) and isinstance(node, ast.comprehension) and bool(node.ifs)
 
 
 def _run(m: Machine, level: Level, body: Callable[[], None], changes: Changes, *, is_exact: bool) -> None:
@@ -410,7 +295,7 @@ def _repeat(
     loop = Loop(
         code, written or (text(*pattern.pieces[1:-1]) if is_bare else pattern), tuple(variables.values())
     )
-    loop.count = _count(m, value)
+    loop.count = count_of(m, value)
     if isinstance(value, Iteration) and len(value.sources) == 1:
         counter = (
             target if value.kind == "range" else target.elts[0] if isinstance(target, ast.Tuple) else None
@@ -420,7 +305,7 @@ def _repeat(
 
     def run(loop: Loop) -> None:
         m.locals.update({var.name: var for var in variables.values()})
-        body(_BOUND)
+        body(BOUND)
 
     _new_loop(m, node, loop, run, replace(changes, assigned=changes.assigned | {part.id for part in names}))
 
@@ -429,7 +314,7 @@ def _count_off(
     m: Machine, node: ast.AST, value: Value, sources: list[Value], body: Body, changes: Changes
 ) -> None:
     """A loop over call-time values, which `__init__` can follow only by number."""
-    counts = [count for source in sources if (count := _count(m, source)) and not is_call_time(count)]
+    counts = [count for source in sources if (count := count_of(m, source)) and not is_call_time(count)]
     counts.sort(
         key=lambda count: any(
             isinstance(source, Input) and count == sequences.length(m, source) for source in sources
@@ -438,7 +323,7 @@ def _count_off(
     loop = Loop(call("range", counts[0]) if counts else Unknown(), count=counts[0] if counts else None)
     loop.target, loop.targets = loop.index, (loop.index,)
     _new_loop(
-        m, node, loop, lambda loop: body(_element(m, value, loop.index, loop)), changes, is_exact=bool(counts)
+        m, node, loop, lambda loop: body(element(m, value, loop.index, loop)), changes, is_exact=bool(counts)
     )
 
 
@@ -451,9 +336,11 @@ def _fuse(
 
 
 def _unroll(m: Machine, node: ast.AST, value: Value, body: Body) -> None:
-    counts = [len(source.items) for source in _sources(value) if isinstance(source, Seq) and source.is_fixed]
+    counts = [
+        len(source.items) for source in sources_of(value) if isinstance(source, Seq) and source.is_fixed
+    ]
     for position in range(min(counts)):
-        _once(m, node, Const(position), lambda i=position: body(_element(m, value, Const(i), None)))  # type: ignore[misc]
+        _once(m, node, Const(position), lambda i=position: body(element(m, value, Const(i), None)))  # type: ignore[misc]
 
 
 def _once(m: Machine, node: ast.AST, index: Sym, body: Callable[[], None]) -> None:

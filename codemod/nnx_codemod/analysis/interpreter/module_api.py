@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.geometry import unknown_shape
-from nnx_codemod.analysis.interpreter import construction
+from nnx_codemod.analysis.interpreter import construction, variable_access
 from nnx_codemod.analysis.interpreter.quoting import argument, quoted_code, variable_name
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Member, Site, Source
-from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import (
     NONE,
     RNGS,
@@ -25,7 +24,6 @@ from nnx_codemod.analysis.symbols import (
     Unknown,
     Value,
     call,
-    constant,
     expanded,
     is_call_time,
     rewrite,
@@ -138,13 +136,6 @@ def _reflection(m: Machine, node: ast.Call, function: str) -> Value:
     return Field(name) if name in m.cls.fields else Opaque()
 
 
-def _string(m: Machine, given: Argument | None, what: str, node: ast.Call) -> str:
-    known = constant(given.value) if given else None
-    if known is None or not isinstance(known.value, str):
-        m.refuse("module-api", f"the {what} is not a constant", node)
-    return known.value
-
-
 def _initial_value(
     m: Machine, init: Argument, rest: Arguments, node: ast.Call, key: Sym | None
 ) -> tuple[Sym | None, Value]:
@@ -230,7 +221,7 @@ def _param_with_axes(m: Machine, node: ast.Call) -> Value:
 
 def _variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     given = arguments.bound(("col", "name", "init_fn"))
-    collection = _string(m, given.get("col"), "variable's collection", node)
+    collection = variable_access.constant_string(m, given.get("col"), "variable's collection", node)
     keywords = {key: a for key, a in arguments.keywords.items() if key not in ("col", "name", "init_fn")}
     if "init_fn" not in given or "unbox" in keywords or collection == "params":
         m.refuse(
@@ -246,133 +237,6 @@ def _variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     return Variable(site, content if isinstance(content, Array) else Opaque(), code=site.ref)
 
 
-def _reader(variable: Value) -> str:
-    is_array = all(
-        isinstance(getattr(option, "content", None), Array) for option in options(variable) if option != NONE
-    )
-    return "[...]" if is_array else ".get_value()"
-
-
-def variable_attribute(m: Machine, variable: Variable, node: ast.Attribute) -> Value:
-    if node.attr != "value" or m.in_setup:
-        m.refuse("module-api", f"it uses `.{node.attr}` of a variable" + " in `setup`" * m.in_setup, node)
-    m.effects += 1
-    m.rewrite(node, text(Source(node.value), _reader(variable)))
-    return variable.content
-
-
-def variable_write(m: Machine, target: ast.Attribute, variable: Value) -> None:
-    """`set_value` takes any dtype and shape, as Linen's `.value = ` did."""
-    statement = m.statement
-    if (
-        target.attr != "value"
-        or m.in_setup
-        or not isinstance(statement, ast.Assign)
-        or statement.targets != [target]
-    ):
-        m.refuse("module-api", "it writes to a variable in an unusual way", target)
-    m.effects += 1
-    _note_write(m, variable, target)
-    m.rewrite(statement, call(text(Source(target.value), ".set_value"), Source(statement.value)))
-
-
-def variable_update(m: Machine, node: ast.AugAssign, operator: str) -> None:
-    assert isinstance(node.target, ast.Attribute)
-    owner, variable = Source(node.target.value), m.evaluate(node.target.value)
-    m.effects += 1
-    _note_write(m, variable, node)
-    m.rewrite(
-        node,
-        call(text(owner, ".set_value"), Op(operator, (text(owner, _reader(variable)), Source(node.value)))),
-    )
-
-
-def _note_write(m: Machine, variable: Value, node: ast.AST) -> None:
-    if all(guard.staged for guard in m.path.guards):
-        message = "Linen's `init` ran this write once; a model that is built directly starts without it"
-        m.note("write-during-init", message, node)
-
-
-def _state(m: Machine, arguments: Arguments, node: ast.Call) -> Member:
-    given = arguments.bound(("col", "name"))
-    key = (
-        _string(m, given.get("col"), "variable's collection", node),
-        _string(m, given.get("name"), "variable's name", node),
-    )
-    if m.in_setup:
-        m.refuse("module-api", "`setup` inspects variables", node)
-    m.found.members[Member("state", key)] = None
-    return Member("state", key)
-
-
-def _has_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
-    member = _state(m, arguments, node)
-    m.found.tested_variables.add(member.key)
-    m.rewrite(node, Op("is not", (member, NONE)))
-    return Unknown()
-
-
-def _get_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
-    if len(arguments.values) > 2:
-        m.refuse("module-api", "`get_variable` is given a default", node)
-    m.rewrite(node, text(_state(m, arguments, node), ".get_value()"))
-    return Opaque()
-
-
-def _put_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
-    value = arguments.bound(("col", "name", "value"))["value"].node
-    m.rewrite(node, call(text(_state(m, arguments, node), ".set_value"), Source(value or node)))
-    return NONE
-
-
-def variable_read(m: Machine, node: ast.Subscript) -> Value | None:
-    """`self.variables["cache"]["index"]`, or `self.child.variables["params"]["dense"]["kernel"]`."""
-    keys: list[object] = []
-    tree: ast.expr = node
-    while isinstance(tree, ast.Subscript):
-        keys.insert(0, getattr(tree.slice, "value", None) if isinstance(tree.slice, ast.Constant) else None)
-        tree = tree.value
-    if not isinstance(tree, ast.Attribute) or tree.attr != "variables":
-        return None
-    owner = m.evaluate(tree.value)
-    if not isinstance(owner, Self | Layer):
-        return None
-    names = tuple(key for key in keys if isinstance(key, str))
-    m.effects += 1
-    if isinstance(owner, Self) and len(names) == len(keys) == 2 and not m.in_setup:
-        m.found.members[Member("state", names)] = None
-        m.rewrite(node, text(Member("state", names), "[...]"))
-        return Opaque()
-    if isinstance(owner, Self) and names[:1] == ("params",) and len(names) == len(keys) > 2:
-        child = m.attributes.get(f"self.{names[1]}")
-        if isinstance(child, Layer) and child.site.name is None:
-            return _weight_of_child(m, node, child, text(Source(tree.value), f".{names[1]}"), names[2:])
-    if isinstance(owner, Layer) and names[:1] == ("params",) and len(names) == len(keys) > 1:
-        return _weight_of_child(m, node, owner, Source(tree.value), names[1:])
-    m.refuse("module-api", "it reads `variables` other than one array by constant names", node)
-
-
-def _weight_of_child(m: Machine, node: ast.expr, child: Layer, code: Sym, names: tuple[str, ...]) -> Value:
-    site = child.site
-    holder: Summary | tuple[str, ...] | None = site.rule.weights if site.rule else site.summary
-    for name in child.path:
-        holder = holder.children.get(name) if isinstance(holder, Summary) else None
-    path = []
-    for name in names[:-1]:
-        path.append(holder.attributes.get(name, "") if isinstance(holder, Summary) else "")
-        holder = holder.children.get(path[-1]) if isinstance(holder, Summary) else None
-    last = holder.attributes.get(names[-1]) if isinstance(holder, Summary) else names[-1]
-    if (
-        m.in_setup
-        or holder is None
-        or last not in (holder.weights if isinstance(holder, Summary) else holder)
-    ):
-        m.refuse("module-api", "it reads a child's variables at a path that cannot be followed", node)
-    site.real.must_be_native = ("its weights are read", node)
-    m.rewrite(node, text(code, "".join(f".{name}" for name in [*path, last]), "[...]"))
-    return Opaque()
-
-
 def stream(name: str | Sym) -> Sym:
     """`rngs.name`, where that is not one of the methods of `Rngs`."""
     if isinstance(name, str) and name.isidentifier() and name not in _STREAM_METHODS:
@@ -386,7 +250,7 @@ def _make_rng(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     key = (
         ("field", code.name)
         if isinstance(code, Field)
-        else ("name", _string(m, given, "stream's name", node))
+        else ("name", variable_access.constant_string(m, given, "stream's name", node))
     )
     if m.in_setup:
         m.refuse("module-api", "`setup` draws a key, which Linen does anew for every call", node)
@@ -398,7 +262,8 @@ def _make_rng(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
 def _flag(name: str) -> Callable[[Machine, Arguments, ast.Call], Value]:
     def handler(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
         subject = [
-            _string(m, given, f"argument of `{name}`", node) for given in arguments.bound(("name",)).values()
+            variable_access.constant_string(m, given, f"argument of `{name}`", node)
+            for given in arguments.bound(("name",)).values()
         ]
         if m.in_setup:
             m.refuse("module-api", f"`setup` asks `{name}`", node)
@@ -412,7 +277,9 @@ def _flag(name: str) -> Callable[[Machine, Arguments, ast.Call], Value]:
 def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     """NNX's `sow` would append for ever outside `nnx.capture`, so it goes under a flag that is off by default."""
     given = arguments.bound(("col", "name", "value"))
-    collection, statement = _string(m, given.get("col"), "collection of `sow`", node), m.file.parent(node)
+    collection, statement = variable_access.constant_string(
+        m, given.get("col"), "collection of `sow`", node
+    ), m.file.parent(node)
     inner = [part for arg in node.args[1:] for part in ast.walk(arg) if isinstance(part, ast.Call)]
     has_effects = any(
         not m.index.external_name(c.func, m.file) and "self" in ast.unparse(c.func) for c in inner
@@ -465,9 +332,9 @@ def keep_order(m: Machine, container: ast.expr, node: ast.expr, view: str) -> No
 _HANDLERS: dict[str, Callable[[Machine, Arguments, ast.Call], Value]] = {
     "param": _param,
     "variable": _variable,
-    "has_variable": _has_variable,
-    "get_variable": _get_variable,
-    "put_variable": _put_variable,
+    "has_variable": variable_access.has_variable,
+    "get_variable": variable_access.get_variable,
+    "put_variable": variable_access.put_variable,
     "make_rng": _make_rng,
     "sow": _sow,
     **{name: _flag(name) for name in ("is_initializing", "has_rng", "is_mutable_collection")},

@@ -112,9 +112,8 @@ def measured(m: Machine, value: Value, node: ast.expr | None) -> Value:
     ):
         return value
     shape = m.geometry.of(value)
-    if not any(map(is_unknown, shape)) or (
-        isinstance(value, Opaque) and isinstance(m.file.parent(node), ast.Return)
-    ):
+    is_known = not shape or not any(map(is_unknown, (*shape, m.geometry.dim(shape, -1))))
+    if is_known or (isinstance(value, Opaque) and isinstance(m.file.parent(node), ast.Return)):
         return value
     struct = _struct(m, value, node)
     if isinstance(struct, Unknown):

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from nnx_codemod.analysis.interpreter import loops, module_api, probes
+from nnx_codemod.analysis.interpreter import loops, module_api, probes, variable_access
 from nnx_codemod.analysis.interpreter.assignment import assign, rebound, stored_code
 from nnx_codemod.analysis.interpreter.branches import branch
 from nnx_codemod.analysis.interpreter.expressions import OPERATORS, binary, test
@@ -78,7 +78,7 @@ def _assign(m: Machine, node: ast.Assign | ast.AnnAssign) -> None:
 def _augmented(m: Machine, node: ast.AugAssign) -> None:
     if isinstance(node.target, ast.Attribute) and holds(m.evaluate(node.target.value), Variable):
         m.evaluate(node.value)
-        module_api.variable_update(m, node, OPERATORS[type(node.op)])
+        variable_access.variable_update(m, node, OPERATORS[type(node.op)])
         return
     old, operand = m.evaluate(node.target), m.evaluate(node.value)
     value = binary(m, node.op, old, operand)

@@ -1,0 +1,163 @@
+"""Reads and writes of Linen's variables, by handle and by name."""
+
+from __future__ import annotations
+
+import ast
+
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.site import Member, Source
+from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    Op,
+    Sym,
+    Unknown,
+    Value,
+    call,
+    constant,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Layer,
+    Opaque,
+    Self,
+    Variable,
+    options,
+)
+
+
+def constant_string(m: Machine, given: Argument | None, what: str, node: ast.Call) -> str:
+    known = constant(given.value) if given else None
+    if known is None or not isinstance(known.value, str):
+        m.refuse("module-api", f"the {what} is not a constant", node)
+    return known.value
+
+
+def _reader(variable: Value) -> str:
+    is_array = all(
+        isinstance(getattr(option, "content", None), Array) for option in options(variable) if option != NONE
+    )
+    return "[...]" if is_array else ".get_value()"
+
+
+def variable_attribute(m: Machine, variable: Variable, node: ast.Attribute) -> Value:
+    if node.attr != "value" or m.in_setup:
+        m.refuse("module-api", f"it uses `.{node.attr}` of a variable" + " in `setup`" * m.in_setup, node)
+    m.effects += 1
+    m.rewrite(node, text(Source(node.value), _reader(variable)))
+    return variable.content
+
+
+def variable_write(m: Machine, target: ast.Attribute, variable: Value) -> None:
+    """`set_value` takes any dtype and shape, as Linen's `.value = ` did."""
+    statement = m.statement
+    if (
+        target.attr != "value"
+        or m.in_setup
+        or not isinstance(statement, ast.Assign)
+        or statement.targets != [target]
+    ):
+        m.refuse("module-api", "it writes to a variable in an unusual way", target)
+    m.effects += 1
+    _note_write(m, variable, target)
+    m.rewrite(statement, call(text(Source(target.value), ".set_value"), Source(statement.value)))
+
+
+def variable_update(m: Machine, node: ast.AugAssign, operator: str) -> None:
+    assert isinstance(node.target, ast.Attribute)
+    owner, variable = Source(node.target.value), m.evaluate(node.target.value)
+    m.effects += 1
+    _note_write(m, variable, node)
+    m.rewrite(
+        node,
+        call(text(owner, ".set_value"), Op(operator, (text(owner, _reader(variable)), Source(node.value)))),
+    )
+
+
+def _note_write(m: Machine, variable: Value, node: ast.AST) -> None:
+    if all(guard.staged for guard in m.path.guards):
+        message = "Linen's `init` ran this write once; a model that is built directly starts without it"
+        m.note("write-during-init", message, node)
+
+
+def _state(m: Machine, arguments: Arguments, node: ast.Call) -> Member:
+    given = arguments.bound(("col", "name"))
+    key = (
+        constant_string(m, given.get("col"), "variable's collection", node),
+        constant_string(m, given.get("name"), "variable's name", node),
+    )
+    if m.in_setup:
+        m.refuse("module-api", "`setup` inspects variables", node)
+    m.found.members[Member("state", key)] = None
+    return Member("state", key)
+
+
+def has_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    member = _state(m, arguments, node)
+    m.found.tested_variables.add(member.key)
+    m.rewrite(node, Op("is not", (member, NONE)))
+    return Unknown()
+
+
+def get_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    if len(arguments.values) > 2:
+        m.refuse("module-api", "`get_variable` is given a default", node)
+    m.rewrite(node, text(_state(m, arguments, node), ".get_value()"))
+    return Opaque()
+
+
+def put_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    value = arguments.bound(("col", "name", "value"))["value"].node
+    m.rewrite(node, call(text(_state(m, arguments, node), ".set_value"), Source(value or node)))
+    return NONE
+
+
+def variable_read(m: Machine, node: ast.Subscript) -> Value | None:
+    """`self.variables["cache"]["index"]`, or `self.child.variables["params"]["dense"]["kernel"]`."""
+    keys: list[object] = []
+    tree: ast.expr = node
+    while isinstance(tree, ast.Subscript):
+        keys.insert(0, getattr(tree.slice, "value", None) if isinstance(tree.slice, ast.Constant) else None)
+        tree = tree.value
+    if not isinstance(tree, ast.Attribute) or tree.attr != "variables":
+        return None
+    owner = m.evaluate(tree.value)
+    if not isinstance(owner, Self | Layer):
+        return None
+    names = tuple(key for key in keys if isinstance(key, str))
+    m.effects += 1
+    if isinstance(owner, Self) and len(names) == len(keys) == 2 and not m.in_setup:
+        m.found.members[Member("state", names)] = None
+        m.rewrite(node, text(Member("state", names), "[...]"))
+        return Opaque()
+    if isinstance(owner, Self) and names[:1] == ("params",) and len(names) == len(keys) > 2:
+        child = m.attributes.get(f"self.{names[1]}")
+        if isinstance(child, Layer) and child.site.name is None:
+            return _weight_of_child(m, node, child, text(Source(tree.value), f".{names[1]}"), names[2:])
+    if isinstance(owner, Layer) and names[:1] == ("params",) and len(names) == len(keys) > 1:
+        return _weight_of_child(m, node, owner, Source(tree.value), names[1:])
+    m.refuse("module-api", "it reads `variables` other than one array by constant names", node)
+
+
+def _weight_of_child(m: Machine, node: ast.expr, child: Layer, code: Sym, names: tuple[str, ...]) -> Value:
+    site = child.site
+    holder: Summary | tuple[str, ...] | None = site.rule.weights if site.rule else site.summary
+    for name in child.path:
+        holder = holder.children.get(name) if isinstance(holder, Summary) else None
+    path = []
+    for name in names[:-1]:
+        path.append(holder.attributes.get(name, "") if isinstance(holder, Summary) else "")
+        holder = holder.children.get(path[-1]) if isinstance(holder, Summary) else None
+    last = holder.attributes.get(names[-1]) if isinstance(holder, Summary) else names[-1]
+    if (
+        m.in_setup
+        or holder is None
+        or last not in (holder.weights if isinstance(holder, Summary) else holder)
+    ):
+        m.refuse("module-api", "it reads a child's variables at a path that cannot be followed", node)
+    site.real.must_be_native = ("its weights are read", node)
+    m.rewrite(node, text(code, "".join(f".{name}" for name in [*path, last]), "[...]"))
+    return Opaque()
