@@ -13,7 +13,7 @@ from nnx_codemod.analysis.interpreter.sequences import holds_module_class
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Input, Value
+from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Cond, Input, Value
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
@@ -127,11 +127,15 @@ def _inline(m: Machine, function: Function, arguments: Arguments, call: ast.Call
     is_mapped = any(decorator in _MAPPING_DECORATORS for decorator in decorators)
     frame = enter(m, function, call if is_direct else None)
     m.found.calls_of.setdefault(node, set()).add(call)
+    m.returned.pop(call, None)
     frame.arguments = _bound(m, function, arguments)
     values = m.path.variables[frame]
     values.update(
         {name: last_axis_only(m, a.value) if is_mapped else a.value for name, a in frame.arguments.items()}
     )
+    for name, value in values.items():
+        if isinstance(value, Cond):  # too long to repeat wherever the function reads it
+            values[name] = m.define(name, value, generated=True)
     probes.shadow_parameters(m, frame)
     initial, made, effects = dict(values), len(m.found.sites), m.effects
     result = run(m, frame)

@@ -10,6 +10,7 @@ import ast
 import re
 from dataclasses import replace
 
+from nnx_codemod.analysis.flows import returned
 from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
@@ -33,7 +34,11 @@ from nnx_codemod.analysis.symbols import (
     Value,
     call,
     cond,
+    constant,
+    expanded,
     is_call_time,
+    leaves,
+    rewrite,
     is_unknown,
     text,
     walk,
@@ -54,6 +59,7 @@ from nnx_codemod.analysis.values import (
     options,
 )
 from nnx_codemod.rules import arrays
+from nnx_codemod.rules.layers.rule import is_given
 
 _STRUCT = Library("jax.ShapeDtypeStruct")
 _KEY_WORDS = re.compile(r"(^|_)(rng|key|seed)s?$")
@@ -89,6 +95,14 @@ def shadow_parameters(m: Machine, frame: Frame) -> None:
             m.path.variables[frame][f"~{name}"] = _struct(
                 m, given.value, given.node if given.frame is m.frame else None
             )
+
+
+def shadow_result(m: Machine, node: ast.Return, value: Value) -> None:
+    """Keep the shadow of what a helper that builds layers returns, if it has just this one `return`."""
+    frame = m.frame
+    if m.probing and not m.in_setup and frame.call and holds(value, Array, Input, Opaque):
+        if returned(frame.node) == [node.value] and any(frame in s.frame.chain() for s in m.found.sites):
+            m.returned[frame.call] = _struct(m, value, node.value)
 
 
 def as_binary(m: Machine, node: ast.AugAssign, value: Value) -> ast.expr | None:
@@ -158,9 +172,7 @@ def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
             return call(Library("jax.random.key"), Const(0))
         struct = call(_STRUCT, Span(Query(value, "shape")), InputDtype(value))
         return cond(Query(value, "given"), struct, NONE) if value in m.found.optional else struct
-    if node is None:
-        return _from_sizes(m, value)
-    if isinstance(node, ast.Name):
+    if node is None or isinstance(node, ast.Name):
         return _from_sizes(m, value)
     if isinstance(value, Array):
         for part in ast.walk(node):  # a step that keeps the shape needs no probe
@@ -172,6 +184,8 @@ def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
             ):
                 if m.geometry.of(other) == m.geometry.of(value) and not isinstance(other, Weight):
                     return _struct(m, other, part)
+    if node in m.returned:
+        return m.returned[node]
     if isinstance(node, ast.IfExp) and not is_call_time(test := m.tests.get(node, Unknown())):
         arms = (_struct(m, m.values.get(arm) or Opaque(), arm) for arm in (node.body, node.orelse))
         return cond(test, *arms)
@@ -243,6 +257,8 @@ class _Probe:
             return code
         if isinstance(node, ast.Call) and (skipped := self._through_layer(node)):
             return skipped
+        if isinstance(node, ast.Call) and (node in m.returned or self._builds_layers(node.func)):
+            return self._result_of_helper(node)
         if (
             isinstance(node, ast.Attribute)
             and m.index.resolve(node, m.file)
@@ -253,9 +269,61 @@ class _Probe:
             if node.attr not in ("shape", "T") and not arrays.method_rule(node.attr):
                 raise _NotProbeable  # some object, which `eval_shape` cannot pass on
         children = [c.value if isinstance(c, ast.keyword) else c for c in ast.iter_child_nodes(node)]
-        return spliced(
+        code = spliced(
             m.file, node, [(child, self._code(child)) for child in children if isinstance(child, ast.expr)]
         )
+        flags = self._flags_of_call(node) if isinstance(node, ast.Call) else []
+        if not flags:
+            return code
+        opened = str(code.pieces[-1])[:-1].rstrip().removesuffix(",")
+        if "#" in opened or not isinstance(node, ast.Call) or not (node.args or node.keywords):
+            raise _NotProbeable
+        return text(*code.pieces[:-1], opened, ", ", Op("arguments", tuple(flags)), ")")
+
+    def _flags_of_call(self, node: ast.Call) -> list[Sym]:
+        """The arguments that move from a layer's constructor to its calls, with values for evaluation."""
+        m = self.m
+        layers = options(m.values.get(node.func) or m.lookup(variable_name(node.func) or "") or NONE)
+        wishes = []
+        for site in (layer.site for layer in layers if isinstance(layer, Layer)):
+            if (rule := site.rule) and (
+                len(node.args) > rule.positional_inputs or {k.arg for k in node.keywords} & {*rule.renamed_inputs}
+            ):
+                raise _NotProbeable  # the call has to be spelt differently
+            moved = [
+                name
+                for name, value in site.values.items()
+                if (name == rule.flag and is_given(value) if rule else self._varies(value))
+            ]
+            wishes.append([text(f"{name}=", self._at_evaluation(site.values[name])) for name in moved])
+        if any(wish != wishes[0] for wish in wishes):
+            raise _NotProbeable
+        return wishes[0] if wishes else []
+
+    def _varies(self, value: Value) -> bool:
+        code = code_of(value)
+        sizes = {Query(source, "value") for source in self.m.found.size_inputs}
+        return code is None or any(is_call_time(part) for part in leaves(code) if not part.parts and part not in sizes)
+
+    def _at_evaluation(self, value: Value) -> Sym:
+        def rule(part: Sym) -> Sym | None:
+            if isinstance(part, Query) and part.kind == "value":
+                return self._static(_EVALUATION_FLAGS.get(part.source.name) or self.m.defaults.get(part.source))
+            return None
+
+        code = rewrite(expanded(as_size(value)), rule)
+        return constant(code) or code
+
+    def _builds_layers(self, callee: ast.expr) -> bool:
+        return isinstance(callee, ast.Name | ast.Attribute) and self.m.flows.builds_layers(callee, self.m.file)
+
+    def _result_of_helper(self, node: ast.Call) -> Sym:
+        """A function that built layers now takes them as arguments, so its call cannot be repeated."""
+        if node not in self.m.returned:
+            raise _NotProbeable
+        name = f"result{len(self.arrays) or ''}"
+        self.arrays[name] = self.m.returned[node]
+        return text(name)
 
     def _through_layer(self, node: ast.Call) -> Sym | None:
         layers = options(
@@ -334,6 +402,6 @@ def _is_operand(m: Machine, node: ast.Name) -> bool:
         return m.index.external_name(outer.func, m.file).endswith(("concatenate", "stack"))
     if isinstance(parent, ast.Call):
         return parent.args[:1] == [node] or holds(m.values.get(parent.func) or NONE, Layer)
-    return isinstance(parent, ast.Attribute | ast.BinOp) or (
-        isinstance(parent, ast.Subscript) and parent.value is node
-    )
+    if isinstance(parent, ast.Subscript):  # a single index would suit a tuple too
+        return parent.value is node and isinstance(parent.slice, ast.Tuple)
+    return isinstance(parent, ast.Attribute | ast.BinOp)

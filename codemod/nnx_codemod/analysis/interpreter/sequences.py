@@ -195,6 +195,9 @@ def _sliced(m: Machine, value: Seq, key: arrays.Slice) -> Value:
         return Seq(value.items[start:stop:step], value.kind)
     if is_constant and step is None and is_shape(value):
         return Seq(m.geometry.slice(m.geometry.sizes(value), start, stop))
+    if is_constant and (stop, step) == (None, None) and (start or 0) > 0 and holds(value, Layer):
+        if Seq(value.items[:start]).is_fixed:
+            return Seq(value.items[start:], value.kind)
     widths = widths_of(m, value) if value.items else None
     bounds = slice_code(key)
     widths = Op("[]", (widths, bounds)) if widths and bounds else None

@@ -173,6 +173,8 @@ class Machine:
         #: Counts layers made or called, and attributes set.
         self.effects = 0
         self.values: dict[ast.AST, Value] = {}
+        #: The shadow of what each call of a layer-building helper last returned.
+        self.returned: dict[ast.AST, Sym] = {}
         #: The test of each conditional expression, as it was before the statement assigned anything.
         self.tests: dict[ast.AST, Sym] = {}
         #: The expressions behind the entries of dicts, by the identity of their values.

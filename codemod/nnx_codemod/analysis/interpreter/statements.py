@@ -128,6 +128,7 @@ def _return(m: Machine, node: ast.Return) -> None:
     value = m.evaluate(node.value) if node.value else NONE
     if m.frame.caller is m.root and node.value:
         value = probes.measured(m, value, node.value)
+    probes.shadow_result(m, node, value)
     m.locals[RESULT] = value
     m.path.exited, m.path.exit = TRUE, "return"
 
