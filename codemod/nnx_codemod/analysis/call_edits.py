@@ -8,8 +8,12 @@ from dataclasses import dataclass
 from nnx_codemod.analysis.interpreter.lifts import REMAT
 from nnx_codemod.analysis.lifting import lifted_call
 from nnx_codemod.analysis.site import Site, Source, Use
+from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import NONE, Const, Library, Sym, call, constant, text
 from nnx_codemod.rules.layers.rule import LayerRule, is_given
+
+#: The variable that holds the flag for a norm which may not take one.
+NORM_OPTIONS = "norm_options"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class CallEdit:
     renamed: tuple[tuple[str, str], ...] = ()
     #: New keyword arguments, with the expression that Linen gave the constructor.
     added: tuple[tuple[str, ast.expr], ...] = ()
+    #: New keyword arguments, as text.
+    written: tuple[str, ...] = ()
     #: Replaces the whole call.
     replacement: Sym | None = None
 
@@ -32,6 +38,7 @@ def signature(edit: CallEdit) -> object:
         edit.named,
         edit.renamed,
         tuple((name, ast.dump(node)) for name, node in edit.added),
+        edit.written,
         edit.replacement,
     )
 
@@ -58,7 +65,13 @@ def check_calls(site: Site, rule: LayerRule, uses: list[Use]) -> None:
                 site.wrap("layer-option", f"NNX's layer treats `{name}` differently")
         if use.node is None and edit_for(site, use):
             site.wrap("layer-escapes", "it is called where the call cannot be edited")
-    if not rule.is_plain and not rule.holds and (site.escaped or (site.holder and not site.holder.rule)):
+    if site.forwards_flag and any(len(use.arguments.values) > 1 for use in uses):
+        site.wrap("layer-option", "its flag is given in two places")
+    if (
+        (site.forwards_flag or not rule.is_plain)
+        and not rule.holds
+        and (site.escaped or (site.holder and not site.holder.rule))
+    ):
         site.wrap("layer-escapes", "it is handed to other code, which would call it as a Linen layer")
 
 
@@ -69,8 +82,11 @@ def edit_for(site: Site, use: Use) -> CallEdit:
     added = tuple(
         (name, node)
         for name in real.call_fields
-        if (node := site.fields[name].node) and use.method == "__call__"
+        if (node := site.passable[name].node) and use.method == "__call__"
     )
+    if real.forwards_flag and use.method == "__call__":
+        is_understood = rule is None or rule.flag == FLAG
+        return CallEdit(added=added, written=(f"{FLAG}={FLAG}" if is_understood else f"**{NORM_OPTIONS}",))
     if rule and use.method == "initialize_carry":
         shape = use.arguments.bound(("rng", "input_shape"))["input_shape"].node
         zeros = call(Library("flax.nnx.Rngs"), Const(0))  # NNX asks for keys even though the carry is zeros

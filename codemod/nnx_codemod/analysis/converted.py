@@ -6,6 +6,7 @@ import ast
 from dataclasses import replace
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.factories import Refused
 from nnx_codemod.analysis.interpreter.run import interpret
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.problems import Unsupported
@@ -24,8 +25,8 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
         return None
     try:
         m = interpret(cls, context)
-    except Unsupported:
-        return _bare(cls)
+    except (Unsupported, Refused):
+        return replace(_bare(cls), factories=context.factory_fields(cls))
     summary = summarise_run(m, declared_sizes(cls), lambda size: True)
     _name_outlets(summary, {name.removeprefix("self.") for name in m.attributes} - set(cls.fields))
     renamed = {
@@ -55,6 +56,7 @@ def _name_outlets(summary: Summary, attributes: set[str]) -> None:
     for names, is_list in ((("out_features", "output_features"), False), (("skip_features",), True)):
         outlets = [outlet for outlet in summary.outlets if outlet.is_list == is_list]
         hard = [o for o in outlets if is_unknown(o.closed) or sum(1 for _ in walk(o.closed)) > _LONG]
+        hard = hard or outlets  # a factory's parent reads even a plain one
         for name in [name for name in names if name in attributes][:1] if hard else ():
             hard[0].name, hard[0].inner = name, Field(name)
 
@@ -71,8 +73,14 @@ def summarise_linen(cls: ModuleClass, context: Context) -> Summary | None:
     """The shapes that a class returns although it stays Linen, for the layers that follow it."""
     try:
         summary = summarise_run(interpret(cls, context), [], lambda size: False)
-    except Unsupported:
+    except (Unsupported, Refused):
         return None
     return replace(
-        summary, is_eager=False, weights=frozenset(), constants=frozenset(), children={}, attributes={}
+        summary,
+        factories={},
+        is_eager=False,
+        weights=frozenset(),
+        constants=frozenset(),
+        children={},
+        attributes={},
     )

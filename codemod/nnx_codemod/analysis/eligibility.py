@@ -222,7 +222,9 @@ def _only_uses_fields_and_parameters(cls: ModuleClass, call: ast.Call, argument:
         not isinstance(target, Definition)
         or not isinstance(target.node, ast.FunctionDef)
         or argument not in call.args
-        or isinstance(target.file.parent(target.node), ast.ClassDef)  # that method gets rewritten for its own class
+        or isinstance(
+            target.file.parent(target.node), ast.ClassDef
+        )  # that method gets rewritten for its own class
     ):
         return False
     names = [arg.arg for arg in target.node.args.args[call.args.index(argument) :]][:1]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -43,26 +43,40 @@ class Flows:
     def __init__(self, classes: Classes):
         self.classes = classes
         self.index = classes.index
-        self._fields: dict[tuple[ModuleClass, str], Flow] = {}
-        self._expressions: dict[ast.AST, Flow] = {}
+        self._known: dict[object, Flow] = {}
+        self._in_progress: set[object] = set()
+        #: Results that met a cycle. They hold only until the outermost question is answered.
+        self._provisional: set[object] = set()
+        self._cycles = 0
         self._builds: dict[ast.AST, bool] = {}
 
     def of_field(self, cls: ModuleClass, name: str) -> Flow:
-        if (cls, name) not in self._fields:
-            self._fields[cls, name] = _NOTHING  # ends cycles
-            spec = cls.fields[name]
-            given = [(spec.default, spec.file)] if spec.default else []
-            for member in self._descendants.get(cls, [cls]):
-                given += self._arguments.get((member, name), [])
-            given += self._arguments.get((None, name), [])
-            self._fields[cls, name] = _union(self.of(node, file) for node, file in given)
-        return self._fields[cls, name]
+        return self._once((cls, name), lambda: self._of_field(cls, name))
 
     def of(self, node: ast.AST, file: File) -> Flow:
-        if node not in self._expressions:
-            self._expressions[node] = _NOTHING
-            self._expressions[node] = self._of(node, file)
-        return self._expressions[node]
+        return self._once(node, lambda: self._of(node, file))
+
+    def _once(self, key: object, compute: Callable[[], Flow]) -> Flow:
+        if key in self._known:
+            self._cycles += key in self._in_progress or key in self._provisional
+            return self._known[key]
+        cycles, self._known[key] = self._cycles, _NOTHING
+        self._in_progress.add(key)
+        flow = self._known[key] = compute()
+        self._in_progress.remove(key)
+        if self._in_progress and cycles != self._cycles:
+            self._provisional.add(key)
+        while self._provisional and not self._in_progress:
+            del self._known[self._provisional.pop()]
+        return flow
+
+    def _of_field(self, cls: ModuleClass, name: str) -> Flow:
+        spec = cls.fields[name]
+        given = [(spec.default, spec.file)] if spec.default else []
+        for member in self._descendants.get(cls, [cls]):
+            given += self._arguments.get((member, name), [])
+        given += self._arguments.get((None, name), [])
+        return _union(self.of(node, file) for node, file in given)
 
     def _of(self, node: ast.AST, file: File) -> Flow:
         if isinstance(node, ast.Constant):

@@ -24,7 +24,11 @@ _LIFT_PREFIXES = {
 def prefix(site: Site) -> str:
     """The class name in Linen's automatic name; `*` if it is not known."""
     lifts = [_LIFT_PREFIXES.get(lift.transform.rpartition(".")[2], "?") for lift in reversed(site.lifts)]
-    return "".join(lifts) + site.label if (site.rule or site.child) and "?" not in lifts else "*"
+    return (
+        "".join(lifts) + site.label
+        if (site.rule or site.child) and not site.factory and "?" not in lifts
+        else "*"
+    )
 
 
 def name_code(site: Site) -> Sym | None:

@@ -13,10 +13,12 @@ from collections.abc import Callable, Mapping
 
 from nnx_codemod.analysis.classes import ModuleClass, merge
 from nnx_codemod.analysis.converted import summarise_converted, summarise_linen
+from nnx_codemod.analysis.factories import Refused, find_factories
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.problems import Unsupported, reason
+from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.staging import Staged, stage
-from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.analysis.summary import Factory, Summary
 from nnx_codemod.analysis.symbols import Input
 from nnx_codemod.report.model import ClassId, Observed, Reason
 
@@ -52,25 +54,50 @@ class Project:
         self._ranks: dict[ModuleClass, dict[Input, int]] = defaultdict(dict)
         self._call_fields: dict[ModuleClass, frozenset[str]] = defaultdict(frozenset)
         self._refused_call_fields: set[ModuleClass] = set()
+        self._refused_factories: dict[ModuleClass, set[str]] = defaultdict(set)
+        self._refusals = 0
+        self._passed_fields: dict[ast.Call, frozenset[str]] = {}
 
     def result(self, cls: ModuleClass) -> Staged | Reason:
         if cls not in self._results:
             self._in_progress.add(cls)
+            refusals = self._refusals
             try:
                 staged = self._results[cls] = stage(cls, self)
                 for helper in staged.helpers if cls in self.classes.registered else ():
                     self._helper_users[helper].append(cls)
             except Unsupported as problem:
                 self._results[cls] = problem.reason
+            except Refused as refusal:
+                self._refuse_factories(cls, refusal.names)
             except Exception as error:  # our bug must cost one class, not the run
                 self._results[cls] = internal_error(cls, error)
             finally:
                 self._in_progress.remove(cls)
+            if refusals != self._refusals:  # a summary that it read may be out of date
+                self._results.pop(cls, None)
+                return self.result(cls)
             if isinstance(self._results[cls], Reason) and self._call_fields[cls]:
                 self._refused_call_fields.add(cls)
                 del self._call_fields[cls], self._results[cls]
                 return self.result(cls)
         return self._results[cls]
+
+    def factory_fields(self, cls: ModuleClass) -> dict[str, Factory]:
+        def summary_of(child: ModuleClass) -> Summary | None:
+            summary = self.summary(child, cls)
+            return summary if self.is_converted(child) else None
+
+        if cls.framework == "linen" and cls not in self._in_progress:
+            return {}
+        return find_factories(cls, self.flows, self._refused_factories[cls], summary_of)
+
+    def _refuse_factories(self, cls: ModuleClass, names: frozenset[str]) -> None:
+        assert not names <= self._refused_factories[cls]
+        self._refusals += 1
+        for member in self.classes.families().get(cls, [cls]):
+            self._refused_factories[member] |= names
+            self.forget(member)
 
     def summary(self, cls: ModuleClass, user: ModuleClass) -> Summary | None:
         self._users[cls].add(user)
@@ -105,6 +132,10 @@ class Project:
     def call_fields(self, cls: ModuleClass) -> frozenset[str]:
         return self._call_fields[cls]
 
+    def passed_fields(self, anchor: ast.Call) -> frozenset[str] | None:
+        """For a line whose layers are all wrapped since one is: the fields that it passes with each call."""
+        return self._passed_fields.get(anchor)
+
     def observed_callables(self, cls: ModuleClass, name: str) -> frozenset[str]:
         return self._observed.get(cls.id, Observed()).callables.get(name, frozenset())
 
@@ -124,9 +155,13 @@ class Project:
             for done, cls in enumerate(classes):
                 self.result(cls)
                 progress(done + 1, len(classes))
-            changed = self._learn_call_fields() | self._learn_ranks()
-            if not changed:
+            changed = (self._learn_call_fields() | self._learn_ranks()) or self._learn_passed_fields()
+            if not changed and all(cls in self._results for cls in classes):
                 return
+            for cls in changed:  # with more known, a factory's layers may get their sizes
+                for member in self.classes.families().get(cls, [cls]):
+                    if self._refused_factories.pop(member, None):
+                        self.forget(member)
             for cls in changed:
                 self.forget(cls)
         for cls in classes:
@@ -149,6 +184,23 @@ class Project:
                 ):
                     self._call_fields[child] |= {name}
                     changed.add(child)
+        return changed
+
+    def _learn_passed_fields(self) -> set[ModuleClass]:
+        """A line can be rewritten in only one way, though it may build different layers in different classes."""
+        by_anchor: dict[ast.Call, list[tuple[Staged, Site]]] = defaultdict(list)
+        for staged in self._staged():
+            for site in staged.sites if staged.cls not in self.held_back else ():
+                if site.kind == "layer" and not site.is_dead and not site.in_setup:
+                    by_anchor[site.anchor].append((staged, site))
+        changed = set()
+        for anchor, pairs in by_anchor.items():
+            wishes = {(bool(site.lazy), site.call_fields) for _, site in pairs}
+            if len(wishes) > 1 and any(lazy for lazy, _ in wishes) and any(names for _, names in wishes):
+                passed = frozenset(name for lazy, names in wishes if lazy for name in names)
+                if passed != self._passed_fields.get(anchor):
+                    self._passed_fields[anchor] = passed
+                    changed |= {staged.cls for staged, _ in pairs}
         return changed
 
     def _learn_ranks(self) -> set[ModuleClass]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.problems import reason
 from nnx_codemod.analysis.program import Assign, Guard, Loop
+from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import Input, Sym, Value, Var
 from nnx_codemod.analysis.values import Argument, Arguments, Partial, Transformed
 from nnx_codemod.report.model import Reason
@@ -16,7 +17,7 @@ from nnx_codemod.rules.layers.rule import LayerRule
 
 if TYPE_CHECKING:
     from nnx_codemod.analysis.interpreter.state import Frame
-    from nnx_codemod.analysis.summary import Outlet, Summary
+    from nnx_codemod.analysis.summary import Factory, Outlet, Summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,11 @@ class Site:
     rule: LayerRule | None = None
     child: ModuleClass | None = None
     summary: Summary | None = None
+    #: Set if a field builds it, which may hold more than one class.
+    factory: Factory | None = None
+    #: The flag in a `partial` that it is given, or that this class was given. It goes with each call.
+    flag: Argument | None = None
+    forwards_flag: bool = False
     #: The class as Linen code would write it, lifts included.
     callee: Sym | None = None
     #: The same without the lifts.
@@ -133,9 +139,14 @@ class Site:
 
     @property
     def label(self) -> str:
-        return (
-            self.rule.linen if self.rule else self.child.name if self.child else ast.unparse(self.node.func)
-        )
+        if self.factory or not (self.rule or self.child):
+            return ast.unparse(self.node.func)
+        return self.rule.linen if self.rule else self.child.name if self.child else ""
+
+    @property
+    def passable(self) -> dict[str, Argument]:
+        """The arguments that might move to its calls."""
+        return self.fields | ({FLAG: self.flag} if self.flag else {})
 
     @property
     def values(self) -> dict[str, Value]:
@@ -162,13 +173,15 @@ class Export(Sym):
     outlet: Outlet
     #: The same size as arithmetic, in case the child has to be wrapped.
     fallback: Sym
+    #: The same outlet of each other class that a factory may build.
+    others: tuple[Outlet, ...] = ()
 
     @property
     def parts(self) -> tuple[Sym, ...]:
         return (self.ref,)
 
     def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
-        return Export(parts[0], self.site, self.outlet, self.fallback)
+        return Export(parts[0], self.site, self.outlet, self.fallback, self.others)
 
 
 @dataclass(frozen=True)

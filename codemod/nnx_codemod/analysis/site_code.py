@@ -9,14 +9,16 @@ from dataclasses import replace
 
 from nnx_codemod.analysis import call_edits, lifting
 from nnx_codemod.analysis.dependencies import Dependencies
+from nnx_codemod.analysis.factory_code import native_factory
 from nnx_codemod.analysis.interpreter import callables
-from nnx_codemod.analysis.interpreter.construction import written_call
+from nnx_codemod.analysis.interpreter.construction import is_size_field, written_call
 from nnx_codemod.analysis.interpreter.library import PARTITIONED
 from nnx_codemod.analysis.interpreter.lifts import LENGTH
 from nnx_codemod.analysis.interpreter.module_api import KEY
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.site import ClassCode, Site, Use
+from nnx_codemod.analysis.summary import FLAG, Summary
 from nnx_codemod.analysis.symbols import (
     LOOSE,
     NONE,
@@ -82,6 +84,8 @@ def native_layer(m: Machine, site: Site, uses: list[Use], dependencies: Dependen
     code = Cond(site.condition, code, NONE) if site.condition else code
     if why_not := dependencies.gap(code):
         site.wrap("unknown-size", why_not)
+    if m.context.passed_fields(site.anchor) is not None:
+        site.wrap("shared-line", "the same line also builds a layer that has to be wrapped")
     return None if site.lazy else code
 
 
@@ -89,11 +93,13 @@ def _flax_layer(site: Site, rule: LayerRule, uses: list[Use], dependencies: Depe
     arguments: dict[str, Sym] = {}
     site.call_fields = ()
     for name, given in site.fields.items():
-        code = _code(given.value, is_size=name in ("features", "num_embeddings"))
+        code = _code(given.value, is_size=is_size_field(site, name))
         known = constant(given.value)
         if name in rule.linen_only:
             if known is None or known.value not in (None, (), name == "force_float32_reductions"):
                 raise NoTwin(f"NNX's layer lacks `{name}`, or treats it differently")
+        elif site.factory and name == FLAG and (site.forwards_flag or not rule.flag):
+            raise NoTwin("its flag is given in two places")
         elif name == rule.flag and _moves_to_calls(site, rule, uses, given):
             site.call_fields = (name,) if is_given(given.value) else ()
         elif why := dependencies.gap(code):
@@ -110,7 +116,7 @@ def _flax_layer(site: Site, rule: LayerRule, uses: list[Use], dependencies: Depe
     arguments |= {name: size for name, size in site.sizes.items() if name != LENGTH}
     rule.adjust(arguments, site.values)
     site.settings = rule.after(arguments)
-    callee: Sym = Library(rule.twin)
+    callee: Sym = site.callee if site.factory and site.callee else Library(rule.twin)
     shared = (
         {}
         if rule.holds or rule.linen == "Einsum"
@@ -161,7 +167,8 @@ def _call(
     takes_rngs: bool,
 ) -> Sym:
     if shared and site.partial and site.partial.native:
-        site.partial.native.value = call(Library("functools.partial"), callee, **shared)
+        if site.partial.native.value == NONE:
+            site.partial.native.value = call(Library("functools.partial"), callee, **shared)
         callee = site.partial.native.target
         keywords = {name: code for name, code in keywords.items() if shared.get(name) != code}
     named = [
@@ -176,9 +183,14 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
     arguments: dict[str, Sym] = {}
     moved = []
     for name, given in site.fields.items():
-        code = code_of(given.value)
-        if name not in child.fields:
-            raise NoTwin(f"`{child.name}` has no field `{name}`")
+        code = _code(given.value, is_size=is_size_field(site, name))
+        for variant in site.factory.variants if site.factory else [summary]:
+            if name not in variant.cls.fields:
+                raise NoTwin(f"`{variant.cls.name}` has no field `{name}`")
+            if _interface(variant, name) != _interface(summary, name):
+                raise NoTwin(f"the classes that it may be take `{name}` in different ways")
+        if name in summary.factories:
+            code = native_factory(m, given.value, summary.factories[name])
         if not (why := dependencies.gap(code)) and code is not None:
             arguments[name] = code
         elif name in summary.call_fields | summary.merged_fields and call_edits.can_pass(site, uses, name):
@@ -186,7 +198,8 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
             arguments |= {name: NONE} if child.fields[name].is_required else {}
         else:
             if name in summary.possible_call_fields and call_edits.can_pass(site, uses, name):
-                m.found.wanted_call_fields.add((child, name))
+                variants = site.factory.variants if site.factory else [summary]
+                m.found.wanted_call_fields.update((variant.cls, name) for variant in variants)
             site.wrap("call-time-argument", f"its `{name}` is not known at construction, as {why}")
         if name in summary.probed_fields and not (
             isinstance(given.value, Layer) and given.value.site.is_eager
@@ -201,8 +214,10 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
             }:
                 if inner.rule.linen != "Embed":
                     inner.wrap("layer-escapes", f"`{child.name}` reads its Linen fields")
-    site.call_fields = tuple(moved)
-    shared = _shared_arguments(site, child.positional_fields, {}, arguments)
+    if site.flag and not call_edits.can_pass(site, uses, FLAG):
+        site.wrap("call-time-argument", f"the `{FLAG}` in its `partial` cannot be passed with each call")
+    site.call_fields = (*moved, *[FLAG] * bool(site.flag))
+    shared = {} if summary.factories else _shared_arguments(site, child.positional_fields, {}, arguments)
     positional = []
     for name in child.positional_fields[: 0 if shared else len(site.arguments.positional)]:
         if name not in arguments or name in moved:
@@ -211,7 +226,13 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
     sizes = {name: size for name, size in site.sizes.items() if name != LENGTH}
     spelling = definition_of(site.plain_callee or NONE)
     callee = spelling.spelling if isinstance(spelling, ClassCode) else Global(child.name, child.file)
+    callee = spelling if site.factory else callee
     return _call(site, lifting.lifted_class(site, callee), positional, arguments | sizes, shared, True)
+
+
+def _interface(summary: Summary, name: str) -> object:
+    factory = summary.factories.get(name)
+    return factory and (factory.kind, factory.has_flag)
 
 
 def wrapped_layer(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
@@ -225,7 +246,7 @@ def wrapped_layer(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
         site.summary
         and site.lazy
         and site.lazy.code == "child-is-linen"
-        and not (site.call_fields or site.lifts)
+        and not (site.call_fields or site.lifts or site.summary.factories)
     ):
         # It will be converted in a later step, which can then drop the wrapper without touching anything else.
         entries = [text(Const(name), ": ", size) for name, size in site.sizes.items()]
@@ -236,7 +257,12 @@ def wrapped_layer(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
 
 
 def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
-    late = [name for name, given in site.fields.items() if dependencies.gap(code_of(given.value))]
+    agreed = m.context.passed_fields(site.anchor) or ()
+    late = [
+        name
+        for name, given in site.fields.items()
+        if name in agreed or dependencies.gap(code_of(given.value))
+    ]
     is_passable = not site.in_setup and site.holder is None and not site.lifts and set(late) <= site.in_reach
     is_passable &= not (site.rule and site.rule.holds) and not any(
         holds(site.fields[n].value, Layer) for n in late

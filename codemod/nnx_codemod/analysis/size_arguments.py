@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.dependencies import settled
-from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.summary import SizeArgument
 from nnx_codemod.analysis.symbols import NONE, Axis, Const, Input, Op, Query, Span, Sym, text
+
+if TYPE_CHECKING:
+    from nnx_codemod.analysis.interpreter.run import Interpreter
 
 _MOST_AXES = 2
 
@@ -100,6 +103,8 @@ class SizeArguments:
         stem = re.sub(
             r"\W+", "_", words[-1] if len(words) > 1 and words[-1].isidentifier() else "_".join(words)
         ).strip("_")
+        if source.path == (("[]", -1),) and source.name.endswith("shape"):
+            stem = source.name.removesuffix("shape") + "features"
         is_first = self._position(source)[:2] == (0, 1) and not source.path
         prefix = "input" if is_first else stem
         if isinstance(fact, Query):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
+import re
 from dataclasses import dataclass
 
 from nnx_codemod.analysis import arithmetic
@@ -38,6 +40,7 @@ from nnx_codemod.analysis.symbols import (
     rewrite,
     unalias,
 )
+from nnx_codemod.analysis.values import Layer, Seq, holds
 
 _MOST_TESTS = 6
 
@@ -49,6 +52,28 @@ class _Sighting:
     use: Use
     tests: tuple[Sym, ...]
     size: Sym
+
+
+def is_unused(m: Machine, site: Site, uses: list[Use]) -> bool:
+    """Whether `setup` stores a layer that needs sizes in an attribute which nothing in the project reads."""
+    needs_sizes = (
+        site.rule.needs_sizes if site.rule else site.summary is not None and bool(site.summary.sizes)
+    )
+    is_alone = (
+        site.holder is None and not site.escaped and not holds(Seq(tuple(site.arguments.values)), Layer)
+    )
+    if uses or not needs_sizes or not is_alone or not site.in_setup or not site.ref.name.startswith("self."):
+        return False
+    name, classes = site.ref.name.removeprefix("self."), m.flows.classes
+    family = {cls.node for member in classes.families().get(m.cls, [m.cls]) for cls in member.mro}
+    for file in m.index.files(m.index.paths_mentioning([name])):
+        if re.search(rf"""["']{name}["']""", file.text):
+            return False
+        for node in file.mentions.get(name, ()):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                if ast.unparse(node.value) != "self" or not family.isdisjoint(file.ancestors(node)):
+                    return False
+    return True
 
 
 def choose_sizes(m: Machine, site: Site, uses: list[Use]) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nnx_codemod.analysis import call_edits, eligibility, linen_order, site_code
 from nnx_codemod.analysis.call_edits import CallEdit
-from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
 from nnx_codemod.analysis.dependencies import Dependencies
+from nnx_codemod.analysis.factories import Refused
+from nnx_codemod.analysis.factory_code import check_factories, native_factory
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
@@ -18,12 +20,13 @@ from nnx_codemod.analysis.program import Step
 from nnx_codemod.analysis.schedule import Cycle, schedule
 from nnx_codemod.analysis.site import Site, Use
 from nnx_codemod.analysis.size_arguments import SizeArguments, input_facts
-from nnx_codemod.analysis.sizing import choose_sizes, size_at_first_call
+from nnx_codemod.analysis.sizing import choose_sizes, is_unused, size_at_first_call
 from nnx_codemod.analysis.summarise import summarise
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import NONE, Library, Op, Sym, call, is_unknown, resolved
 from nnx_codemod.project.file import File
 from nnx_codemod.report.model import Reason
+from nnx_codemod.rules.layers.rule import NoTwin
 
 _EVAL_SHAPES = (Library("jax.eval_shape"), Library("flax.nnx.eval_shape"))
 
@@ -63,6 +66,9 @@ class Staged:
             for note in self.m.found.notes
             if note.code != "keeps-width" or any(s.sizes for s in self.sites)
         ]
+        for name in self.m.factory_fields:
+            spec = self.cls.fields[name]
+            notes.append(reason("factory-field", f"`{name}` now builds NNX layers", spec.node, spec.file))
         for source, rank in self.m.context.ranks(self.cls).items():
             message = f"`{source}` is taken to have {rank} axes, as it has wherever the project shows it"
             notes.append(reason("assumed-rank", message, self.cls.node, self.cls.file))
@@ -87,8 +93,19 @@ class Staged:
 
 
 def stage(cls: ModuleClass, context: Context) -> Staged:
-    """Raises `Unsupported` if the class has to stay Linen."""
+    """Raises `Unsupported` if the class has to stay Linen, and `Refused` if it should be tried again."""
     eligibility.check(cls)
+    try:
+        staged = _best_staging(cls, context)
+    except Unsupported:
+        if fields := context.factory_fields(cls):
+            raise Refused(frozenset(fields)) from None
+        raise
+    check_factories(staged.m, ((site, [use for _, use in pairs]) for site, pairs in staged.sites.items()))
+    return staged
+
+
+def _best_staging(cls: ModuleClass, context: Context) -> Staged:
     try:
         plain = _stage(interpret(cls, context))
     except Unsupported as problem:
@@ -118,6 +135,11 @@ def _stage(m: Interpreter) -> Staged:
     for site in m.found.sites:
         staged.sites[site.real] += [(site, use) for use in site.uses]
     _read_defaults(staged)
+    for site, pairs in staged.sites.items():
+        if site.kind == "layer" and is_unused(m, site, [use for _, use in pairs]):
+            site.is_dead = True
+            message = f"`{site.ref.name}` is never used, so it had no weights and is not built"
+            m.found.notes[reason("unused-layer", message, site.anchor, site.anchor_frame.file)] = None
     layers = [site for site in staged.sites if site.kind == "layer" and not site.is_dead]
     for site in layers:
         choose_sizes(m, site, [use for _, use in staged.sites[site]])
@@ -154,9 +176,21 @@ def _read_defaults(staged: Staged) -> None:
             code = names.default_code(
                 m, node.body if is_body and isinstance(node, ast.Lambda) else node, spec.file
             )
+            if name in m.factory_fields:
+                code = _native_default(m, name, spec)
             if code is None:
                 raise Unsupported("unusual-code", f"the default of `{name}` cannot be moved", node, spec.file)
             staged.defaults[name] = call(code) if spec.default_factory and not is_body else code
+
+
+def _native_default(m: Interpreter, name: str, spec: FieldSpec) -> Sym:
+    try:
+        if spec.default is None:
+            raise NoTwin("its default comes from a function")
+        value = names.outside_methods(m, spec.default, spec.file)
+        return native_factory(m, value, replace(m.factory_fields[name], has_flag=False))
+    except NoTwin:
+        raise Refused(frozenset([name])) from None
 
 
 def _settle(staged: Staged, layers: list[Site]) -> bool:
@@ -171,6 +205,8 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
         site.step.value, site.is_absorbed = NONE, False
         if site.partial and site.partial.native:
             site.partial.native.value = NONE
+    while m.found.native_partials:
+        m.found.native_partials.pop().value = NONE
     dependencies = Dependencies(m.program, m.found.size_inputs)
     native = {
         site: site_code.native_layer(m, site, [use for _, use in staged.sites[site]], dependencies)

@@ -62,7 +62,9 @@ _TRAINING_WORDS = re.compile(r"train|determin|eval|running")
 
 def summarise(staged: Staged) -> Summary:
     summary = summarise_run(staged.m, staged.sizes.arguments, lambda size: _costs_nothing(staged, size))
-    summary.possible_call_fields = _possible_call_fields(staged) - summary.module_fields
+    summary.possible_call_fields = (
+        _possible_call_fields(staged) - summary.module_fields - {*summary.factories}
+    )
     parts = (part for step in staged.live for part in staged.dependencies.parts(step))
     summary.probed_fields = frozenset(part.name for part in parts if isinstance(part, ProbedField))
     return summary
@@ -82,7 +84,7 @@ def _costs_nothing(staged: Staged, size: Sym) -> bool:
 def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callable[[Sym], bool]) -> Summary:
     cls = m.cls
     sites = [site for site in m.found.sites if not site.is_dead and site.twin is None]
-    summary = Summary(cls, sizes, field_attributes=m.found.field_attributes)
+    summary = Summary(cls, sizes, field_attributes=m.found.field_attributes, factories=m.factory_fields)
     for name, (node, result, geometry) in m.results.items():
         closer = _Closer(m, summary, name, can_export)
         ranks = {base.source: rank for base, rank in geometry.ranks.items() if isinstance(base, Query)}
@@ -148,7 +150,7 @@ def _draws_keys(site: Site) -> bool:
 def _collection(site: Site) -> str | None:
     if site.rule and "decode" in site.fields and constant(site.fields["decode"].value) != Const(False):
         return "cache"
-    return "batch_stats" if site.rule and site.label in ("BatchNorm", "SpectralNorm") else None
+    return "batch_stats" if site.rule and site.rule.linen in ("BatchNorm", "SpectralNorm") else None
 
 
 def _describe_attributes(m: Interpreter, summary: Summary) -> None:
@@ -230,7 +232,8 @@ class _Closer:
         if isinstance(value, Array):
             shape = tuple(map(self.sym, value.shape))
             has_outlet = exports and shape and not isinstance(shape[-1], Span)
-            return Array((*shape[:-1], self._outlet(value.shape[-1], shape[-1])) if has_outlet else shape)
+            shape = (*shape[:-1], self._outlet(value.shape[-1], shape[-1])) if has_outlet else shape
+            return Array(shape, dtype=value.dtype and self.sym(value.dtype))
         if isinstance(value, Choice):
             return Choice(
                 self.sym(value.test), self.value(value.then, exports), self.value(value.otherwise, exports)

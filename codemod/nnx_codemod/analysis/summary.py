@@ -9,6 +9,9 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.program import Guard
 from nnx_codemod.analysis.symbols import Input, Sym, Value
 from nnx_codemod.analysis.values import Arguments
+from nnx_codemod.rules.layers.rule import LayerRule
+
+FLAG = "use_running_average"
 
 
 @dataclass(eq=False)
@@ -58,6 +61,21 @@ class MethodSummary:
     field_calls: tuple[FieldCall, ...]
 
 
+@dataclass(frozen=True)
+class Factory:
+    """A field that is called to build a layer, with NNX's arguments."""
+
+    #: As in `linen_factories`.
+    kind: str
+    #: What it builds: one of Flax's layers, or any of these classes of the project.
+    rule: LayerRule | None = None
+    variants: tuple[Summary, ...] = ()
+    #: The arguments that a `partial` may have bound already.
+    bound: frozenset[str] = frozenset()
+    #: Whether Linen code put `FLAG` in that `partial`. It becomes an argument of `__call__`.
+    has_flag: bool = False
+
+
 @dataclass(eq=False)
 class Summary:
     cls: ModuleClass
@@ -72,6 +90,7 @@ class Summary:
     module_fields: frozenset[str] = frozenset()
     #: Those of them whose module `__init__` passes to `eval_shape`.
     probed_fields: frozenset[str] = frozenset()
+    factories: dict[str, Factory] = field(default_factory=dict)
     #: The attributes that it reads from the module in each field.
     field_attributes: dict[str, set[str]] = field(default_factory=dict)
     #: Attributes from `setup`: parameters, plain values, and children (with their summaries, or their weights' names).

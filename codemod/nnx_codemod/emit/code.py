@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from nnx_codemod.analysis.dependencies import settled
 from nnx_codemod.analysis.interpreter.module_api import INDENT
 from nnx_codemod.analysis.lifting import Rematerialised
+from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import ClassCode, Export, Member, Source
 from nnx_codemod.analysis.symbols import (
     ATOM,
@@ -51,6 +52,7 @@ _LEVELS = (
 )
 PRECEDENCE = {name: level for level, names in enumerate(_LEVELS, 1) for name in names.split()}
 PRECEDENCE |= {"is not": PRECEDENCE["is"], "not in": PRECEDENCE["in"]}
+_FUNCTIONS = {"prod": "math.prod", "result_type": "jax.numpy.result_type"}
 _PREFIXES = {"not": "not ", "neg": "-", "pos": "+", "~": "~"}
 _OPENS = re.compile(r"([(\[{,:]|[^=!<>]=|^=|\breturn|\braise)(\s|#[^\n]*\n)*$")
 _CLOSES = re.compile(r"\s*([)\]},#]|$|for\s)|[ \t]*\n|: ")
@@ -113,6 +115,9 @@ class Renderer:
                 f"[{sym.front or ''}:{-sym.back or ''}]" if sym.front or sym.back else ""
             )
         if isinstance(sym, Export):
+            if any(other.name != sym.outlet.name for other in sym.others):
+                message = f"the classes that `{sym.site.label}` may be keep their width under different names"
+                raise Unsupported("name-clash", message, sym.site.anchor, sym.site.anchor_frame.file)
             return f"{self(sym.ref, ATOM)}.{sym.outlet.name}"
         if isinstance(sym, Source):
             code = output.edits.text_of(sym.node)
@@ -217,7 +222,7 @@ class Renderer:
             return f"[{self._items(args)}]" if name == "list" else ", ".join(map(self, args))
         if name in ("star", "needs"):
             return f"*{self(args[0], PRECEDENCE['|'])}" if name == "star" else ""
-        function = self(Library("math.prod")) if name == "prod" else self.name(name)
+        function = self(Library(_FUNCTIONS[name])) if name in _FUNCTIONS else self.name(name)
         return f"{function}({', '.join(map(self, args))})"
 
     def _polynomial(self, poly: Poly) -> Rendered:

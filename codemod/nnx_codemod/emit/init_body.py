@@ -294,7 +294,7 @@ class InitBody(Renderer):
                 line for line in above if line or (getattr(function, "name", "") == "setup" and not is_elif)
             ]
             if not hasattr(origin, "body"):
-                statements[-1 if statements[-1].body is None else 0].comment = file.comment_after(origin)
+                statements[-1 if statements[-1].body is None else 0].comment += file.comment_after(origin)
 
     def _copy(self, var: Var, value: Sym) -> list[Statement]:
         name, code = self.names[var], self(value)
@@ -319,6 +319,8 @@ class InitBody(Renderer):
 
     def _construction(self, site: Site) -> list[Statement]:
         slot, name, code = self.slots.of.get(site), self.names[site.ref], self(site.step.value)
+        if site.is_dead and site.in_setup:
+            return [Statement(f"{name} = None", comment=f"  # Linen never called this {site.label}.")]
         is_direct = slot is not None and bool(slot.levels) and not self.reads[site.ref]
         lines = [] if is_direct else [f"{name} = {code}"]
         lines += [f"{name}.{attribute} = {self(value)}" for attribute, value in site.settings.items()]

@@ -6,13 +6,14 @@ import ast
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from nnx_codemod.analysis.call_edits import CallEdit, signature
+from nnx_codemod.analysis.call_edits import NORM_OPTIONS, CallEdit, signature
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.eligibility import FUNCTIONAL_API, is_functional
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.site_code import variable_type
 from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import ATOM, Sym, walk
 from nnx_codemod.analysis.values import Each, Seq, Weight, holds, members, options
 from nnx_codemod.emit.code import Renderer
@@ -86,6 +87,7 @@ class MethodEditor:
             self._replace(node, code, file)
         for node, (edit, file) in self.call_edits.items():
             self._edit_call(node, edit, file)
+        self._write_factory_flags()
         for staged in self.family:
             self._write_late_variables(staged)
             self._write_call_fields(staged)
@@ -227,11 +229,31 @@ class MethodEditor:
             if new := dict(edit.renamed).get(keyword.arg or ""):
                 start = file.span(keyword)[0]
                 output.edits.replace_span(start, start + len(keyword.arg or ""), new)
-        if edit.added:
+        if edit.added or edit.written:
             render = self._render(node, file)
             add_arguments(
-                output, node, lambda: [f"{name}={render(Source(value))}" for name, value in edit.added]
+                output,
+                node,
+                lambda: [*(f"{name}={render(Source(value))}" for name, value in edit.added), *edit.written],
             )
+
+    def _write_factory_flags(self) -> None:
+        """The flag that Linen code put in a factory's `partial` comes with the call."""
+        flagged = [s for s in self.family if any(factory.has_flag for factory in s.m.factory_fields.values())]
+        for method, cls in {
+            found[0]: found[1] for s in flagged if (found := s.cls.method("__call__"))
+        }.items():
+            output, inside = self.outputs[cls.file], set(ast.walk(method))
+            add_parameters(output, method, [f"{FLAG}=None"])
+            if any(
+                f"**{NORM_OPTIONS}" in e.written for node, (e, _) in self.call_edits.items() if node in inside
+            ):
+                first = next(s for s in method.body if not is_docstring(s))
+                entry = f"{output.formatter.string(FLAG)}: {FLAG}"
+                line = f"{NORM_OPTIONS} = {{}} if {FLAG} is None else {{{entry}}}"
+                output.edits.insert_before(
+                    first, output.formatter.statement(line, cls.file.indent(first)), above_comments=True
+                )
 
     def _write_late_variables(self, staged: Staged) -> None:
         for site in (site for site in staged.sites if site.is_late and self.slots.of[site].site is site):

@@ -224,7 +224,11 @@ class MigrationData:
             return values.pop() or ""
         if not sites[0].in_setup and all(site.name is None and not site.shares_scope for site in sites):
             if all(not lifting.mapping_lift(s) or s.lazy for s in sites) and not any(
-                s.rule and s.rule.twin.rpartition(".")[2] != s.label and "Dense" not in s.label and not s.lazy
+                s.rule
+                and not s.factory
+                and s.rule.twin.rpartition(".")[2] != s.label
+                and "Dense" not in s.label
+                and not s.lazy
                 for s in sites
             ):
                 return self.string("*_#")
@@ -297,6 +301,7 @@ class MigrationData:
             "linen_fields": {
                 name: stored_name(name) for name in staged.cls.fields if stored_name(name) != name
             },
+            "linen_factories": {name: factory.kind for name, factory in staged.m.factory_fields.items()},
             "linen_lifts": {
                 name: "scan" if lift.transform == SCAN else "vmap"
                 for site, name in named

@@ -35,7 +35,11 @@ def name_exports(everything: list[Staged]) -> None:
         for part in staged.dependencies.parts(step)
     ]
     for part in pending:
-        if isinstance(part, Export) and not part.outlet.name and (staged := owners.get(part.outlet)):
+        if isinstance(part, Export) and part.others:
+            pending += (
+                Export(part.ref, part.site, each, part.fallback) for each in (part.outlet, *part.others)
+            )
+        elif isinstance(part, Export) and not part.outlet.name and (staged := owners.get(part.outlet)):
             outlet = part.outlet
             attributes = (
                 node.attr

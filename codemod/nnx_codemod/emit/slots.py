@@ -252,7 +252,7 @@ def _wish(slot: Slot) -> tuple[str, bool]:
 def _noun(site: Site) -> str:
     if site.kind != "layer":
         return "weight" if site.kind == "param" else "state"
-    if site.rule:
+    if site.rule and not site.factory:
         return site.rule.noun
     return (
         re.sub(

@@ -208,6 +208,11 @@ CODES: dict[str, Code] = {
         "Each NNX layer takes its sizes differently, so the field stays a Linen factory and its result is wrapped.",
         "Build the layer directly, choosing its class with `if`.",
     ),
+    "shared-line": Code(
+        "The same line builds a wrapped layer",
+        "In another configuration or subclass this line builds a layer that is wrapped, and it can be rewritten in only one way.",
+        "Resolve the reason given for that layer.",
+    ),
     "lifted-transform": Code(
         "A lifted transform has no exact NNX form",
         "The lifted class is held in `LinenToNNX`.",
@@ -222,6 +227,16 @@ CODES: dict[str, Code] = {
         "A size cannot be worked out",
         "Neither arithmetic nor `eval_shape` gives it. A layer is then wrapped; a parameter keeps its class in Linen.",
         "Run `nnx-codemod record` to settle ranks, count axes from the end (`axis=-1`), or make the size a field.",
+    ),
+    "factory-field": Code(
+        "Note: a field builds NNX layers",
+        "It is called with sizes and `rngs`. The adapter translates a Linen class or `partial` that is given for it.",
+        "When you build the class directly, pass the NNX class, such as `nnx.Conv`.",
+    ),
+    "unused-layer": Code(
+        "Note: a layer is never used",
+        "Nothing in the project reads the attribute, so Linen gave it no weights and its input size is not known. It is set to `None`.",
+        "Delete the line.",
     ),
     "keeps-width": Code(
         "Note: a callable is taken to keep the width",

@@ -73,6 +73,8 @@ class _Translated:
     kind: str
 
     def __call__(self, /, *args: Any, rngs: nnx.Rngs | None = None, **kwargs: Any) -> Any:
+        if build := self._nnx_constructor(args, kwargs):
+            return build(rngs=rngs)
         size, size_name = None, _SIZE_ARGUMENT.get(self.kind)
         if size_name is not None:
             size, args = (kwargs.pop(size_name), args) if size_name in kwargs else (args[0], args[1:])
@@ -87,6 +89,24 @@ class _Translated:
             return module
         twin = _twin(module, size, rngs)
         return LinenToNNX(module, rngs) if twin is None else twin
+
+    def _nnx_constructor(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """The call of a converted class itself, unless it is given something that only its adapter understands."""
+        factory = self.factory
+        while isinstance(factory, functools.partial):
+            args, kwargs = (*factory.args, *args), factory.keywords | kwargs
+            factory = factory.func
+        nnx_class = vars(factory).get("nnx_class") if isinstance(factory, type) else None
+        if nnx_class is None:
+            return None
+        data = migration_data(nnx_class)
+        given = dict(zip(data.parameters, args)) | kwargs
+        is_linen = binding.map_modules(id, given) is not given or any(map(is_partitioned, given.values()))
+        if is_linen or not data.sizes.keys() <= given.keys() <= data.parameters.keys():
+            return None
+        for name in data.factories.keys() & given.keys():
+            given[name] = translate(given[name], data.factories[name])
+        return functools.partial(nnx_class, **given)
 
 
 def _twin(module: nn.Module, size: Any, rngs: nnx.Rngs | None) -> nnx.Module | None:

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
-from nnx_codemod.analysis.interpreter import module_api, names, probes, variable_access
+from nnx_codemod.analysis.interpreter import dtypes, module_api, names, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import narrowed, over
 from nnx_codemod.analysis.interpreter.quoting import needing
-from nnx_codemod.analysis.interpreter.sequences import key_code, subscripted
+from nnx_codemod.analysis.interpreter.sequences import is_constant_array, key_code, subscripted
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Source
-from nnx_codemod.analysis.symbols import NONE, SELF, Field, Input, Op, Query, Sym, Value, call, text
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    SELF,
+    Field,
+    Input,
+    Op,
+    Query,
+    Span,
+    Sym,
+    Value,
+    call,
+    is_unknown,
+    text,
+)
 from nnx_codemod.analysis.values import (
     Arguments,
     Array,
@@ -45,6 +59,8 @@ def attribute(m: Machine, node: ast.Attribute) -> Value:
     if isinstance(owner, Self):
         return own_attribute(m, owner, node.attr, node)
     if node.attr in ("shape", "ndim", "size"):
+        if is_constant_array(owner) and isinstance(owner, Array) and any(map(is_unknown, owner.shape)):
+            owner = replace(owner, shape=(Span(text(as_size(owner), ".shape")),))
         owner = probes.measured(m, owner, node.value)
     value = over(m, owner, lambda option: attribute_of(m, option, node.attr, node))
     code = code_of(owner)
@@ -81,6 +97,8 @@ def attribute_of(m: Machine, owner: Value, name: str, node: ast.Attribute | None
         return text(owner, f".{name}")
     if isinstance(owner, Input) and name == "dtype":
         return Op("flag", (Query(owner, "dtype"),)) if m.entry != "__call__" else Query(owner, "dtype")
+    if isinstance(owner, Array) and name == "dtype" and owner.dtype and node:
+        return dtypes.read(m, owner.dtype, node) or Opaque()
     if isinstance(owner, Partial | Function | Map | Method | ProjectClass):
         return Opaque()
     if (value := arrays.attribute(m.geometry, owner, name)) is not None:
@@ -198,6 +216,7 @@ def subscript(m: Machine, node: ast.Subscript) -> Value:
         return value
     owner, key = m.evaluate(node.value), m.evaluate(node.slice)
     value = subscripted(m, owner, key)
+    value = dtypes.typed(value, dtypes.dtype_of(owner))
     if (
         isinstance(owner, Seq)
         and owner.kind != "dict"

@@ -92,7 +92,11 @@ def assign(m: Machine, target: ast.expr, value: Value, source: ast.expr | None =
 
 
 def bind(m: Machine, name: str, value: Value) -> None:
-    keep = m.frame.keeps and not holds_module_class(m, value)
+    keep = (
+        m.frame.keeps
+        and not holds_module_class(m, value)
+        and not (isinstance(value, Partial) and value.native)
+    )
     code = stored_code(value)
     if isinstance(value, Axis) and len(name) > 2:
         m.found.axis_names.setdefault(value, name.lower())

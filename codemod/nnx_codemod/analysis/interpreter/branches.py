@@ -346,9 +346,11 @@ class _Joiner:
 
     def _array(self, then: Value, otherwise: Value) -> Array:
         shapes = [path.geometry.of(value) for path, value in zip(self.paths, (then, otherwise))]
+        first, second = (getattr(value, "dtype", None) for value in (then, otherwise))
+        dtype = first if first == second else None
         if not isinstance(then, Array) or not isinstance(otherwise, Array) or then.shape != otherwise.shape:
-            return Array(tuple(map(self._named, self.m.geometry.join(self.test, *shapes))))
-        return Array(then.shape)
+            return Array(tuple(map(self._named, self.m.geometry.join(self.test, *shapes))), dtype=dtype)
+        return Array(then.shape, dtype=dtype)
 
     def _named(self, size: Sym) -> Sym:
         """Long chains of branches would otherwise give expressions of exponential length."""

@@ -8,7 +8,7 @@ import re
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.flows import UNKNOWN, Flow, Held
 from nnx_codemod.analysis.geometry import unknown_shape
-from nnx_codemod.analysis.interpreter import construction, names
+from nnx_codemod.analysis.interpreter import construction, names, nnx_code
 from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.state import FoundFactory, Machine
 from nnx_codemod.analysis.problems import quoted
@@ -38,6 +38,7 @@ from nnx_codemod.analysis.values import (
     Layer,
     Opaque,
     Outside,
+    Partial,
     Seq,
     code_of,
     holds,
@@ -129,7 +130,13 @@ def _check_for_factory(m: Machine, function: Value, arguments: Arguments, node: 
             raise FoundFactory(found[0])
 
 
-def call_unknown(m: Machine, function: Value, arguments: Arguments, node: ast.Call) -> Value:
+def call_unknown(
+    m: Machine, function: Value, arguments: Arguments, node: ast.Call, partial: Partial | None = None
+) -> Value:
+    if field := construction.factory_field(m, function):
+        if m.cls.framework == "nnx":
+            arguments = nnx_code.as_linen_arguments(m.factory_fields[field.name].rule, arguments)
+        return construction.construct(m, function, arguments, node, partial)
     _check_for_factory(m, function, arguments, node)
     flow = flow_of(m, node.func if m.file.parent(node) else None)
     flow = _without_own_layers(m, flow, node.func)
@@ -155,9 +162,9 @@ def call_unknown(m: Machine, function: Value, arguments: Arguments, node: ast.Ca
     if not isinstance(function, Sym) or is_static:
         m.escape(Seq(tuple(arguments.values)))
         return Opaque()
-    field = definition_of(function)
+    held_in = definition_of(function)
     is_module = any(held.kind == "instance" for held in flow) or (
-        isinstance(field, Field) and holds_modules(m, field.name)
+        isinstance(held_in, Field) and holds_modules(m, held_in.name)
     )
     values = [given.value for given in arguments.positional]
     if len(arguments.values) == len(values) == 1 and not is_module and not holds(values[0], Seq):

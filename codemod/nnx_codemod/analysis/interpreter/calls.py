@@ -9,6 +9,7 @@ from nnx_codemod.analysis.interpreter import (
     access,
     callables,
     construction,
+    dtypes,
     functions,
     layer_calls,
     library,
@@ -77,6 +78,8 @@ def call(m: Machine, node: ast.Call) -> Value:
     effects = m.effects
     _check_for_childs_factory(m, function, node)
     result = apply(m, function, arguments, node, is_direct=True)
+    if isinstance(result, Array):
+        result = dtypes.typed(result, dtypes.of_call(m, function, arguments))
     if isinstance(result, Opaque) and not isinstance(function, Function | Outside | Self):
         if all(code_of(value) is not None for value in arguments.values):
             m.possible_modules.add(result)
@@ -205,7 +208,7 @@ def apply(
         m.path.exited, m.path.exit = TRUE, "raise"
     if isinstance(function, Impossible | Missing) or function == NONE:
         return Impossible()
-    return callables.call_unknown(m, function, arguments, node)
+    return callables.call_unknown(m, function, arguments, node, partial)
 
 
 def _construct(

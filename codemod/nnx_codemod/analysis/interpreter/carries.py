@@ -257,6 +257,9 @@ class Carries:
             (c for c in self.loop.carries.steps if isinstance(c, Carry) and c.inside.name == name), None
         )
         if self.m.probing and shadow and after is carry.after and self._has_gap(carry):
+            if shadow.initial and carry.final and not is_unknown(carry.final):
+                carry.initial = Axis(text(shadow.initial, ".shape"), axis)
+                return after
             carry.inside.alias = Axis(text(shadow.inside, ".shape"), axis)
             carry.after.alias = Axis(text(shadow.after, ".shape"), axis)
             self.loop.carries.steps.remove(carry)

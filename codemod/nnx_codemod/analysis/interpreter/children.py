@@ -8,9 +8,11 @@ from collections.abc import Callable
 from nnx_codemod.analysis.geometry import rank, resized, root_of, unknown_shape
 from nnx_codemod.analysis.interpreter import access, callables, names, sequences
 from nnx_codemod.analysis.interpreter.branches import given, join, narrowed, over
+from nnx_codemod.analysis.interpreter.construction import is_size_field
+from nnx_codemod.analysis.interpreter.dtypes import dtype_of
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Export, Site, Use
-from nnx_codemod.analysis.spans import chain
+from nnx_codemod.analysis.spans import blurred, chain, rank_key
 from nnx_codemod.analysis.summary import FieldCall, MethodSummary, Outlet, Summary
 from nnx_codemod.analysis.symbols import (
     FIELD_CALL,
@@ -79,6 +81,29 @@ def call_child(
     for field_call in method.field_calls:
         binding.results[field_call.result.name] = binding.call_field(field_call, node)
     return binding.value(method.result)
+
+
+def call_variants(
+    m: Machine, site: Site, variants: tuple[Summary, ...], use: Use, arguments: Arguments, node: ast.Call
+) -> Value:
+    """A call of whichever class a factory built. They take the same sizes."""
+    results = [call_child(m, site, summary, use, arguments, node) for summary in variants]
+    if all(result == results[0] for result in results):
+        return results[0]
+    shapes = [result.shape for result in results if isinstance(result, Array) and result.shape]
+    closed = [summary.methods[use.method].result for summary in variants]
+    ends = [result.shape[-1:] for result in closed if isinstance(result, Array)]
+    outlets = [end[0] for end in ends if end and isinstance(end[0], Outlet) and end[0].inner is not None]
+    if len(shapes) < len(results):
+        return Opaque()
+    if all(shape[-1] == shapes[0][-1] for shape in shapes) and not isinstance(shapes[0][-1], Span):
+        width = shapes[0][-1]
+    elif len(outlets) == len(variants) and not site.real.lazy:
+        width = Export(site.ref, site.real, outlets[0], Unknown(), tuple(outlets[1:]))
+    else:
+        return Array(unknown_shape())
+    is_one_rank = len({rank_key(shape) for shape in shapes}) == 1
+    return Array((*(blurred(shapes[0][:-1]) if is_one_rank else unknown_shape()), width))
 
 
 def result_of_factory(m: Machine, site: Site, value: Value) -> Value:
@@ -160,7 +185,8 @@ class _Binding:
         if isinstance(value, Input):
             return self.actual(value)
         if isinstance(value, Array):
-            return Array(self.shape(value.shape))
+            dtype = value.dtype and self.sym(value.dtype)
+            return Array(self.shape(value.shape), dtype=None if dtype is None or is_unknown(dtype) else dtype)
         if isinstance(value, Choice):
             test = self.sym(value.test)
             if known := constant(test):
@@ -267,16 +293,16 @@ class _Binding:
         if query.kind == "len":
             return as_size(sequences.length(self.m, actual))
         if query.kind == "dtype":
-            return (
-                Query(actual, "dtype") if isinstance(actual, Input) else Unknown("it needs its input's dtype")
-            )
+            known = Query(actual, "dtype") if isinstance(actual, Input) else dtype_of(actual)
+            return known or Unknown("it needs its input's dtype")
         return as_size(Seq(self._base(query)) if query.kind == "shape" else actual)
 
     def _field(self, name: str) -> Sym:
         if name in self.site.fields:
-            return code_of(self.site.fields[name].value) or Unknown()
+            value = self.site.fields[name].value
+            return as_size(value) if is_size_field(self.site, name) else code_of(value) or Unknown()
         spec = self.summary.cls.fields.get(name)
-        if spec is None or spec.default is None or self.site.arguments.is_open:
+        if spec is None or spec.default is None or self.site.arguments.is_open or self.site.factory:
             return Unknown()
         is_literal = not any(isinstance(part, ast.Call | ast.Lambda) for part in ast.walk(spec.default))
         return (names.default_code(self.m, spec.default, spec.file) if is_literal else None) or Unknown()
@@ -285,7 +311,12 @@ class _Binding:
         closed = self.sym(outlet.closed)
         used = [part.name for part in walk(outlet.closed) if isinstance(part, Field)]
         from_default = any(name not in self.site.fields for name in used)
-        if from_default and isinstance(outlet.closed, Field) and not self.site.lifts:
+        if (
+            from_default
+            and isinstance(outlet.closed, Field)
+            and not self.site.lifts
+            and not self.site.factory
+        ):
             return text(
                 self.site.ref, f".{outlet.closed.name}"
             )  # rather than repeat the child's default here

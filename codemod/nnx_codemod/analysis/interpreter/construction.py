@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import ast
+import itertools
+import re
 from collections.abc import Iterable
 
+from nnx_codemod.analysis.factories import Refused, common_summary
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.branches import decide, given_facts
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import Assign
 from nnx_codemod.analysis.site import Site
+from nnx_codemod.analysis.summary import FLAG, Factory
 from nnx_codemod.analysis.symbols import (
     NONE,
+    Field,
     Op,
     Query,
     Sym,
@@ -21,6 +26,7 @@ from nnx_codemod.analysis.symbols import (
     Var,
     call,
     constant,
+    definition_of,
     is_call_time,
     leaves,
     negated,
@@ -42,6 +48,8 @@ from nnx_codemod.analysis.values import (
 )
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.linen_names import linen_name
+
+_WIDTH_WORDS = r"features|filters|channels|dim$|width|units|hidden"
 
 
 def new_site(m: Machine, kind: str, node: ast.Call, identity: object = None) -> Site:
@@ -120,6 +128,7 @@ def construct(
     while isinstance(target, Transformed):
         lifts.insert(0, target)
         target = target.target
+    field = None if lifts else factory_field(m, target)
     site = new_site(m, "layer", node, (getattr(target, "node", target), *(lift.node for lift in lifts)))
     site.callee, site.plain_callee, site.lifts, site.partial = callee, code_of(target), tuple(lifts), partial
     site.name = name if name and constant(name.value) != NONE else None
@@ -130,19 +139,65 @@ def construct(
         site.summary, fields = m.context.summary(site.child, m.cls), site.child.positional_fields
     elif isinstance(target, Outside) and (rule := LAYERS.get(linen_name(target.name))):
         site.rule, fields = rule, rule.fields
+    elif field:
+        fields = _from_factory(m, site, m.factory_fields[field.name])
     site.fields = site.arguments.bound(
         [*fields, *(f"#{i}" for i in range(len(fields), len(arguments.positional)))]
     )
     site.in_reach = in_reach(m, site.fields)
+    _note_flags(m, site)
     _judge(m, site, target)
-    if site.rule:
-        note_size_inputs(
-            m, [site.values[key] for key in ("features", "num_embeddings") if key in site.fields]
-        )
+    note_size_inputs(m, [value for name, value in site.values.items() if is_size_field(site, name)])
     for member in (member for given in site.arguments.values for member in members(given)):
         if isinstance(member, Layer) and not member.path and member.site.holder is None:
             member.site.holder = site
     return Layer(site, code=site.ref)
+
+
+def is_size_field(site: Site, name: str) -> bool:
+    """Whether an argument of the method that is given for this field would have to move to the constructor."""
+    if site.summary is None:
+        return site.rule is not None and name in ("features", "num_embeddings")
+    spec, movable = (
+        site.summary.cls.fields.get(name),
+        site.summary.possible_call_fields | site.summary.call_fields,
+    )
+    is_integer = spec is not None and spec.annotation is not None and ast.unparse(spec.annotation) == "int"
+    return is_integer and name not in movable and bool(re.search(_WIDTH_WORDS, name))
+
+
+def factory_field(m: Machine, value: Value) -> Field | None:
+    held = definition_of(value) if isinstance(value, Sym) else None
+    return held if isinstance(held, Field) and held.name in m.factory_fields else None
+
+
+def _from_factory(m: Machine, site: Site, factory: Factory) -> tuple[str, ...]:
+    """Returns the names of the positional arguments."""
+    site.factory, site.rule, site.forwards_flag = factory, factory.rule, factory.has_flag
+    if factory.rule or not factory.variants:
+        return factory.rule.fields if factory.rule else ()
+    site.summary = common_summary(factory.variants)
+    site.child = site.summary.cls
+    columns = zip(*(variant.cls.positional_fields for variant in factory.variants))
+    return tuple(column[0] for column in itertools.takewhile(lambda names: len(set(names)) == 1, columns))
+
+
+def _note_flags(m: Machine, site: Site) -> None:
+    """Find the flag for a child that takes the one of its factory with each call."""
+    for name, value in site.values.items():
+        if site.summary and name in site.summary.factories and site.summary.factories[name].has_flag:
+            while isinstance(value, Partial) and FLAG not in value.arguments.keywords:
+                value = value.function
+            if isinstance(value, Partial):
+                site.flag = value.arguments.keywords[FLAG]
+            elif field := factory_field(m, value):
+                site.forwards_flag = m.factory_fields[field.name].has_flag
+            elif holds(value, Partial, Field):
+                site.wrap("call-time-argument", f"which flag its `{name}` has depends on the configuration")
+        elif any(
+            (f := factory_field(m, part)) and m.factory_fields[f.name].has_flag for part in members(value)
+        ):
+            raise Refused(frozenset([FLAG]))
 
 
 def _judge(m: Machine, site: Site, target: Value) -> None:
@@ -151,7 +206,9 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
         m.refuse("call-time-name", "a layer's name depends on the call", site.node)
     if site.name and _may_be_none(m, site.name.value):
         m.refuse("automatic-names", "a layer's name may be `None`, and then Linen numbers it", site.node)
-    if site.child and (site.summary is None or not m.context.is_converted(site.child)):
+    if site.factory and not (site.rule or site.child):
+        site.wrap("factory", "which class it builds is not known")
+    elif site.child and (site.summary is None or not m.context.is_converted(site.child)):
         site.wrap("child-is-linen", "that class stays Linen")
     elif site.child is None and site.rule is None:
         is_flax = isinstance(target, Outside) and linen_name(target.name)
@@ -206,6 +263,7 @@ def written_call(function: Sym, arguments: Arguments) -> Sym | None:
 def native_partial(m: Machine, function: Value, arguments: Arguments) -> Assign | None:
     """A slot for the NNX form of a `partial` of a layer, so that its arguments need not be repeated."""
     is_layer = isinstance(function, Outside) and linen_name(function.name) in LAYERS
+    is_layer = is_layer or factory_field(m, function) is not None
     if (is_layer or isinstance(function, ProjectClass)) and not arguments.is_open and m.frame.is_editable:
-        return Assign(Var("layer"), Unknown())
+        return Assign(Var("layer"), NONE)
     return None

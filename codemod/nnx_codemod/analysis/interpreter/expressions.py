@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nnx_codemod.analysis.geometry import is_integer, unknown_shape
-from nnx_codemod.analysis.interpreter import access, calls, loops, names
+from nnx_codemod.analysis.interpreter import access, calls, dtypes, loops, names
 from nnx_codemod.analysis.interpreter.assignment import assign
 from nnx_codemod.analysis.interpreter.branches import branch, given, narrowed, over, truth
 from nnx_codemod.analysis.interpreter.quoting import argument, composed, literal, quoted_code
@@ -163,7 +163,7 @@ def binary(m: Machine, op: ast.operator | ast.cmpop, left: Value, right: Value) 
         # A build-time operand counts as a scalar, but against a new axis it is more likely a table.
         if any(isinstance(operand, Sym) and not names.is_number(m, operand) for operand in (left, right)):
             result = Array((*result.shape[:-1], Unknown()))
-    return with_code(result, code)
+    return with_code(dtypes.typed(result, dtypes.of_operation(op, left, right)), code)
 
 
 def _operation(m: Machine, node: ast.BinOp) -> Value:
@@ -184,6 +184,7 @@ def _comparison(m: Machine, op: ast.cmpop, left: Value, right: Value) -> Value:
     if name in ("is", "is not", "==", "!=") and right == NONE:
         result = given(m, left)
         return result if name in ("is not", "!=") else negated(result)
+    m.escape(Seq(tuple(side for side in (left, right) if isinstance(side, Sym))))
     sides = [as_sequence(left), as_sequence(right)]
     if name in ("==", "!=") and all(isinstance(side, Seq) for side in sides):
         if any(isinstance(side, Seq) and code_of(side) is not None and _is_shape(side) for side in sides):

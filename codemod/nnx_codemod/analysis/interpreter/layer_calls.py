@@ -12,7 +12,7 @@ from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.sequences import width_of, with_width
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Site, Source, Use
-from nnx_codemod.analysis.symbols import Input, Library, Op, Value, call, text
+from nnx_codemod.analysis.symbols import Input, Library, Op, Unknown, Value, call, text
 from nnx_codemod.analysis.values import Argument, Arguments, Layer, Map, Opaque, Seq, as_size, map_sizes
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin
@@ -37,7 +37,7 @@ def call_layer(
         return Opaque()
     is_edited = is_direct and m.file.parent(node) is not None
     use = Use(m.entry, method, m.path.guards, m.levels, m.frame, node if is_edited else None, arguments)
-    use.in_reach = in_reach(m, site.fields)
+    use.in_reach = in_reach(m, site.passable)
     _build_here(m, site)
     site.uses.append(use)
     arguments = probes.measured_arguments(m, arguments)
@@ -76,6 +76,8 @@ def _call(m: Machine, site: Site, use: Use, arguments: Arguments, node: ast.Call
                 "keeps-width", f"`{site.label}` is taken to give the width that `nn.{base.linen}` does", node
             )
             return with_width(as_size(features.value) if features else width_of(m, arguments.values[0]))
+    if site.factory and len(site.factory.variants) > 1:
+        return children.call_variants(m, site, site.factory.variants, use, arguments, node)
     if site.summary:
         return children.call_child(m, site, site.summary, use, arguments, node)
     if site.rule and site.rule.linen == "Sequential":
@@ -105,14 +107,14 @@ def _call_flax_layer(
         m.found.integral.update(value for value in inputs.values() if isinstance(value, Input))
     layer_call = LayerCall(
         m.geometry,
-        site.values,
+        {name: Unknown() for name in (site.factory.bound if site.factory else ())} | site.values,
         inputs,
         use.method,
         lambda function, values, **keywords: m.apply(function, Arguments.of(values, **keywords), node),
         lambda value: names.may_be_none(m, value),
         lambda value: names.is_number(m, value),
     )
-    if any(field not in site.fields for field in rule.required):
+    if any(field not in layer_call.fields for field in rule.required):
         m.refuse("unusual-code", f"`{rule.linen}` is not given `{rule.required[0]}`", site.node)
     try:
         if arguments.starred or (arguments.double_starred and not rule.is_plain):

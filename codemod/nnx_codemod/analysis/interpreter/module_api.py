@@ -28,6 +28,7 @@ from nnx_codemod.analysis.symbols import (
     is_call_time,
     rewrite,
     text,
+    walk,
 )
 from nnx_codemod.analysis.values import (
     Argument,
@@ -36,6 +37,7 @@ from nnx_codemod.analysis.values import (
     Function,
     Layer,
     Opaque,
+    Outside,
     Self,
     Seq,
     Variable,
@@ -198,8 +200,18 @@ def _param(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     site.initial, site.arguments = code, Arguments((given["init_fn"],)).followed_by(rest)
     if holds(content, Seq) or getattr(content, "entries", None):
         m.refuse("module-api", "a parameter is a tuple or dict of arrays", node)
+    shape = content.shape if isinstance(content, Array) else unknown_shape()
+    dtype = rest.bound(("shape", "dtype")).get("dtype")
+    is_obeyed = any(isinstance(part, Library) and ".initializers." in part.name for part in walk(code))
     return Weight(
-        content.shape if isinstance(content, Array) else unknown_shape(), site, code=Op("weight", (site.ref,))
+        shape,
+        site,
+        dtype=(
+            code_of(dtype.value)
+            if dtype and is_obeyed and isinstance(given["init_fn"].value, Outside | Sym)
+            else None
+        ),
+        code=Op("weight", (site.ref,)),
     )
 
 

@@ -21,6 +21,7 @@ from nnx_codemod.analysis.values import (
     as_sequence,
 )
 from nnx_codemod.rules.layers import LAYERS
+from nnx_codemod.rules.layers.rule import LayerRule
 
 _RULES = {rule.twin: rule for rule in reversed(LAYERS.values())}
 _SIZES = (
@@ -48,14 +49,19 @@ def call_nnx(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Val
         return Transformed(name, values[0] if values else Opaque(), arguments.keywords, node)
     if (rule := _RULES.get(name)) is None or not m.in_setup:
         return None
-    linen = {new: old for old, new in rule.renamed.items()}
-    given = {
-        linen.get(key, key): a for key, a in arguments.bound(rule.positional).items() if key not in _SIZES
-    }
+    given = as_linen_arguments(rule, arguments).keywords
     if rule.linen == "Sequential":
         spread = [item for a in arguments.starred for item in getattr(a.value, "items", [Opaque()])]
         given = {"layers": Argument(Seq((*values, *spread), "list"))}
     return construction.construct(m, Outside(f"flax.linen.{rule.linen}"), Arguments((), given), node, None)
+
+
+def as_linen_arguments(rule: LayerRule | None, arguments: Arguments) -> Arguments:
+    if rule is None:
+        return arguments
+    linen = {new: old for old, new in rule.renamed.items()}
+    given = arguments.bound(rule.positional)
+    return Arguments((), {linen.get(key, key): each for key, each in given.items() if key not in _SIZES})
 
 
 def _parameter(m: Machine, node: ast.Call) -> Value:

@@ -10,7 +10,7 @@ import ast
 import re
 from dataclasses import replace
 
-from nnx_codemod.analysis.flows import returned
+from nnx_codemod.analysis.flows import UNKNOWN, Held, returned
 from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
@@ -37,9 +37,9 @@ from nnx_codemod.analysis.symbols import (
     constant,
     expanded,
     is_call_time,
+    is_unknown,
     leaves,
     rewrite,
-    is_unknown,
     text,
     walk,
 )
@@ -59,7 +59,9 @@ from nnx_codemod.analysis.values import (
     options,
 )
 from nnx_codemod.rules import arrays
+from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import is_given
+from nnx_codemod.rules.linen_names import linen_name
 
 _STRUCT = Library("jax.ShapeDtypeStruct")
 _KEY_WORDS = re.compile(r"(^|_)(rng|key|seed)s?$")
@@ -121,7 +123,7 @@ def measured(m: Machine, value: Value, node: ast.expr | None) -> Value:
         not m.probing
         or m.in_setup
         or node is None
-        or not isinstance(value, Array | Opaque)
+        or not all(isinstance(option, Array | Opaque) for option in options(value))
         or isinstance(value, Weight)
     ):
         return value
@@ -284,18 +286,21 @@ class _Probe:
         """The arguments that move from a layer's constructor to its calls, with values for evaluation."""
         m = self.m
         layers = options(m.values.get(node.func) or m.lookup(variable_name(node.func) or "") or NONE)
-        wishes = []
+        wishes: list[list[Sym]] = []
         for site in (layer.site for layer in layers if isinstance(layer, Layer)):
             if (rule := site.rule) and (
-                len(node.args) > rule.positional_inputs or {k.arg for k in node.keywords} & {*rule.renamed_inputs}
+                len(node.args) > rule.positional_inputs
+                or {k.arg for k in node.keywords} & {*rule.renamed_inputs}
             ):
                 raise _NotProbeable  # the call has to be spelt differently
-            moved = [
-                name
-                for name, value in site.values.items()
+            given = {name: argument.value for name, argument in site.passable.items()}
+            moved = {
+                name: self._at_evaluation(value)
+                for name, value in given.items()
+                if not (site.summary and name in site.summary.factories)
                 if (name == rule.flag and is_given(value) if rule else self._varies(value))
-            ]
-            wishes.append([text(f"{name}=", self._at_evaluation(site.values[name])) for name in moved])
+            }
+            wishes.append([text(f"{name}=", code) for name, code in moved.items()])
         if any(wish != wishes[0] for wish in wishes):
             raise _NotProbeable
         return wishes[0] if wishes else []
@@ -303,19 +308,25 @@ class _Probe:
     def _varies(self, value: Value) -> bool:
         code = code_of(value)
         sizes = {Query(source, "value") for source in self.m.found.size_inputs}
-        return code is None or any(is_call_time(part) for part in leaves(code) if not part.parts and part not in sizes)
+        return code is None or any(
+            is_call_time(part) for part in leaves(code) if not part.parts and part not in sizes
+        )
 
     def _at_evaluation(self, value: Value) -> Sym:
         def rule(part: Sym) -> Sym | None:
             if isinstance(part, Query) and part.kind == "value":
-                return self._static(_EVALUATION_FLAGS.get(part.source.name) or self.m.defaults.get(part.source))
+                return self._static(
+                    _EVALUATION_FLAGS.get(part.source.name) or self.m.defaults.get(part.source)
+                )
             return None
 
         code = rewrite(expanded(as_size(value)), rule)
         return constant(code) or code
 
     def _builds_layers(self, callee: ast.expr) -> bool:
-        return isinstance(callee, ast.Name | ast.Attribute) and self.m.flows.builds_layers(callee, self.m.file)
+        return isinstance(callee, ast.Name | ast.Attribute) and self.m.flows.builds_layers(
+            callee, self.m.file
+        )
 
     def _result_of_helper(self, node: ast.Call) -> Sym:
         """A function that built layers now takes them as arguments, so its call cannot be repeated."""
@@ -359,6 +370,8 @@ class _Probe:
             self.layers[value.name] = text(value, Op("needs", (ProbedField(value.name),)))
             return text(value.name)
         source = value.source if isinstance(value, Query) and value.kind == "value" else value
+        if isinstance(source, Input) and _goes_to_array_module(m, node):
+            m.geometry.arrays.add(source)
         if isinstance(source, Input) and source not in m.geometry.arrays and not _is_key(m, source):
             return self._static(_EVALUATION_FLAGS.get(source.name) or m.defaults.get(source))
         if (
@@ -384,6 +397,27 @@ class _Probe:
         if code is None:
             raise _NotProbeable
         return code
+
+
+def _goes_to_array_module(m: Machine, node: ast.expr) -> bool:
+    """Whether it is the first argument of a module in a field, and all that the project puts there take an array."""
+    parent = m.file.parent(node)
+    name = variable_name(parent.func) if isinstance(parent, ast.Call) and parent.args[:1] == [node] else None
+    if name is None or name.removeprefix("self.") not in m.found.called_fields:
+        return False
+
+    def takes_array(held: Held) -> bool:
+        if not isinstance(held.node, ast.ClassDef) or held.file is None:
+            rule = LAYERS.get(linen_name(held.name))
+            return rule is not None and rule.inputs[0] in ("inputs", "x") and not rule.holds
+        summary = m.context.summary(m.flows.classes.get(held.node, held.file), m.cls)
+        method = summary.methods.get("__call__") if summary else None
+        return bool(
+            method and any(Input("__call__", a.arg) in method.arrays for a in method.node.args.args[1:2])
+        )
+
+    flow = m.flows.of_field(m.cls, name.removeprefix("self.")) - {UNKNOWN}
+    return bool(flow) and all(held.kind == "instance" and takes_array(held) for held in flow)
 
 
 def _has_state(site: Site) -> bool:

@@ -22,6 +22,8 @@ from nnx_codemod.analysis.symbols import (
     Value,
     constant,
     integer,
+    is_call_time,
+    is_unknown,
     text,
     unalias,
 )
@@ -123,6 +125,11 @@ def only_loop(value: Value, *, by_index: bool = False) -> tuple[Loop, Value] | N
     return None
 
 
+def is_constant_array(value: Value) -> bool:
+    """Whether `__init__` has the array itself, and so can read its shape."""
+    return isinstance(value, Array) and value.code is not None and not is_call_time(value.code)
+
+
 def length(m: Machine, value: Value) -> Value:
     value = as_sequence(value)
     if isinstance(value, Seq) and value.is_fixed:
@@ -134,7 +141,9 @@ def length(m: Machine, value: Value) -> Value:
     if isinstance(value, Seq) and value.widths:
         return Op("len", (value.widths,))
     if isinstance(value, Array) or value in m.geometry.arrays:
-        return m.geometry.dim(m.geometry.of(value), 0)
+        size = m.geometry.dim(m.geometry.of(value), 0)
+        if not (is_unknown(size) and is_constant_array(value)):
+            return size
     if isinstance(value, Input):
         return Query(value, "len")
     code = code_of(value)

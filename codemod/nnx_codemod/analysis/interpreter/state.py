@@ -14,13 +14,13 @@ from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Assign, Block, Guard, Loop, Step
 from nnx_codemod.analysis.site import Level, Member, Site
-from nnx_codemod.analysis.symbols import FALSE, Input, Sym, Value, Var
+from nnx_codemod.analysis.symbols import FALSE, Field, Input, Sym, Value, Var, definition_of
 from nnx_codemod.analysis.values import Argument, Arguments, Layer, members
 from nnx_codemod.project.file import File
 from nnx_codemod.report.model import Reason
 
 if TYPE_CHECKING:
-    from nnx_codemod.analysis.summary import FieldCall, Summary
+    from nnx_codemod.analysis.summary import Factory, FieldCall, Summary
 
 RESULT = "<result>"
 
@@ -44,6 +44,10 @@ class Context(Protocol):
     def ranks(self, cls: ModuleClass) -> dict[Input, int]: ...
 
     def call_fields(self, cls: ModuleClass) -> frozenset[str]: ...
+
+    def factory_fields(self, cls: ModuleClass) -> dict[str, Factory]: ...
+
+    def passed_fields(self, anchor: ast.Call) -> frozenset[str] | None: ...
 
     def observed_callables(self, cls: ModuleClass, name: str) -> frozenset[str]: ...
 
@@ -126,6 +130,10 @@ class Findings:
     field_calls: list[FieldCall] = field(default_factory=list)
     called_fields: set[str] = field(default_factory=set)
     field_attributes: dict[str, set[str]] = field(default_factory=dict)
+    #: Fields that got into code which could not be followed, or were compared.
+    escaped_fields: set[str] = field(default_factory=set)
+    #: NNX forms of partials that were written for a factory field.
+    native_partials: set[Assign] = field(default_factory=set)
     #: Inputs that may be `None`, and those that are used as indices.
     optional: set[Input] = field(default_factory=set)
     integral: set[Input] = field(default_factory=set)
@@ -160,6 +168,7 @@ class Machine:
         self.probing = probing
         #: Calls whose results turned out, on an earlier attempt, to be used as modules.
         self.factories = factories
+        self.factory_fields = context.factory_fields(cls)
         self.found = Findings()
         self.program = self.block = Block()
         #: Holds the attributes of `self`, under names like `self.dense`.
@@ -282,6 +291,8 @@ class Machine:
         for member in members(value):
             if isinstance(member, Layer) and not member.path:
                 member.site.real.escaped = True
+            elif isinstance(member, Sym) and isinstance(held := definition_of(member), Field):
+                self.found.escaped_fields.add(held.name)
 
 
 def home_of(guards: tuple[Guard, ...], levels: tuple[Level, ...]) -> Home:

@@ -1,0 +1,189 @@
+"""Fields that hold a layer's class, or a `partial` of one, and are called to build it.
+
+Where all that the project gives such a field takes its sizes in one way, the NNX class calls it with them. The adapter
+translates what Linen code passes, and a converted parent passes the NNX form itself.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.flows import UNKNOWN, Flows, Held
+from nnx_codemod.analysis.size_arguments import describe
+from nnx_codemod.analysis.stored_data import table
+from nnx_codemod.analysis.summary import FLAG, Factory, Summary
+from nnx_codemod.project.file import parameters
+from nnx_codemod.project.index import External
+from nnx_codemod.rules.layers import LAYERS
+from nnx_codemod.rules.layers.rule import LayerRule
+from nnx_codemod.rules.linen_names import linen_name
+
+NORMS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm")
+_OTHER_KINDS = ("Conv", "ConvTranspose", "Dense")
+#: Arguments that the receiver has to see, since they decide its sizes or names.
+_NOT_IN_PARTIALS = frozenset({None, "name", "parent", "features", "axis", "feature_axes", "reduction_axes"})
+#: Stands for BatchNorm and another norm at once.
+ANY_NORM = replace(LAYERS["BatchNorm"], fields=(), inputs=("x", "mask"), positional_inputs=1, flag=None)
+
+
+@dataclass
+class Refused(Exception):
+    """These fields have to stay Linen factories. `FLAG` among them means that their flag stays with the constructor."""
+
+    names: frozenset[str]
+
+
+def kind_of(layer: str) -> str | None:
+    return "norm" if layer in NORMS else layer if layer in _OTHER_KINDS else None
+
+
+def find_factories(
+    cls: ModuleClass, flows: Flows, refused: set[str], summary_of: Callable[[ModuleClass], Summary | None]
+) -> dict[str, Factory]:
+    """The same for all of a family, whose classes share methods. `summary_of` answers for NNX classes only."""
+    if cls.framework == "nnx":
+        return _declared(cls, flows, summary_of)
+    family = flows.classes.families().get(cls, [cls])
+    found = {}
+    for name in (name for name in cls.fields if name not in refused):
+        flow = {held for member in family if name in member.fields for held in flows.of_field(member, name)}
+        known = sorted(flow - {UNKNOWN}, key=lambda held: (held.name, getattr(held.node, "name", "")))
+        if known and all(held.kind == "class" for held in known) and _is_only_called(family, name, flows):
+            if factory := _of_layers(known) or _of_modules(known, flows, summary_of):
+                found[name] = factory
+    flagged = [name for name, factory in found.items() if factory.has_flag]
+    if flagged and (len(flagged) > 1 or FLAG in refused or any(map(_uses_flags_name, family))):
+        found |= {name: replace(found[name], has_flag=False) for name in flagged}
+    return found
+
+
+def _declared(
+    cls: ModuleClass, flows: Flows, summary_of: Callable[[ModuleClass], Summary | None]
+) -> dict[str, Factory]:
+    found, call = {}, cls.method("__call__")
+    has_flag = bool(call and FLAG in [arg.arg for arg in call[0].args.kwonlyargs] and FLAG not in cls.fields)
+    for name, kind in table(cls, "linen_factories").items():
+        if kind != "module":
+            rule = ANY_NORM if kind == "norm" else LAYERS.get(str(kind))
+            found[name] = Factory(str(kind), rule, has_flag=has_flag and kind == "norm")
+        elif name in cls.fields:
+            known = sorted(
+                flows.of_field(cls, name) - {UNKNOWN}, key=lambda held: getattr(held.node, "name", "")
+            )
+            found[name] = _of_modules(known, flows, summary_of) or Factory("module")
+    return found
+
+
+def _bound_keywords(flow: list[Held]) -> list[ast.keyword] | None:
+    calls = [call for held in flow for call, _ in held.partials]
+    return None if any(len(call.args) > 1 for call in calls) else [k for call in calls for k in call.keywords]
+
+
+def _of_layers(flow: list[Held]) -> Factory | None:
+    names = sorted({linen_name(held.name) for held in flow})
+    if names == ["Conv", "ConvLocal"]:  # which gives the same shapes, and which the adapter wraps
+        names.pop()
+    kinds, keywords = {kind_of(name) for name in names}, _bound_keywords(flow)
+    if len(kinds) > 1 or (kind := kinds.pop()) is None or keywords is None:
+        return None
+    rules = [LAYERS[name] for name in names]
+    bound = frozenset(k.arg or "" for k in keywords if ast.unparse(k) != "padding='SAME'")
+    if any(k.arg in _NOT_IN_PARTIALS for k in keywords) or any(bound & {*rule.linen_only} for rule in rules):
+        return None
+    rule: LayerRule = rules[0]
+    if len(rules) > 1:
+        rule = replace(ANY_NORM if "BatchNorm" in names else rule, fields=())
+    has_flag = any(k.arg == FLAG and not isinstance(k.value, ast.Constant) for k in keywords)
+    return Factory(kind, rule, bound=bound, has_flag=has_flag)
+
+
+def _of_modules(
+    flow: list[Held], flows: Flows, summary_of: Callable[[ModuleClass], Summary | None]
+) -> Factory | None:
+    classes = [
+        flows.classes.get(held.node, held.file)
+        for held in flow
+        if held.kind == "class" and isinstance(held.node, ast.ClassDef) and held.file
+    ]
+    keywords = _bound_keywords(flow)
+    if not classes or len(classes) < len(flow) or keywords is None:
+        return None
+    if any(keyword.arg in (None, "name", "parent") for keyword in keywords):
+        return None
+    summaries = tuple(summary for cls in dict.fromkeys(classes) if (summary := summary_of(cls)))
+    if len(summaries) < len(set(classes)) or len(set(map(size_signature, summaries))) > 1:
+        return None
+    return Factory("module", variants=summaries) if not any(s.module_fields for s in summaries) else None
+
+
+def size_signature(summary: Summary) -> object:
+    """Equal for classes that take the same sizes, which the same call would give the same values."""
+    call = summary.methods.get("__call__")
+    inputs = [arg.arg for arg in parameters(call.node.args)] if call else []
+
+    def by_position(source: str) -> str:
+        head = source.partition(".")[0].partition("[")[0]
+        return f"{inputs.index(head)}{source.removeprefix(head)}" if head in inputs else source
+
+    return tuple(
+        (size.name, size.is_optional, *(by_position(describe(fact)) for fact in size.sources.values()))
+        for size in summary.sizes
+    )
+
+
+def common_summary(variants: tuple[Summary, ...]) -> Summary:
+    """What holds for whichever of these classes is built."""
+    first = variants[0]
+    if len(variants) == 1:
+        return first
+    return Summary(
+        first.cls,
+        first.sizes,
+        {name: method for name, method in first.methods.items() if all(name in v.methods for v in variants)},
+        call_fields=frozenset.intersection(*(v.call_fields for v in variants)),
+        possible_call_fields=frozenset.intersection(
+            *(v.possible_call_fields | v.call_fields for v in variants)
+        ),
+        merged_fields=frozenset.intersection(*(v.merged_fields for v in variants)),
+        factories={name: factory for v in variants for name, factory in v.factories.items()},
+        is_eager=all(v.is_eager for v in variants),
+        collections=frozenset().union(*(v.collections for v in variants)),
+        has_variables=any(v.has_variables for v in variants),
+        draws_keys=any(v.draws_keys for v in variants),
+        sows=any(v.sows for v in variants),
+    )
+
+
+def _uses_flags_name(cls: ModuleClass) -> bool:
+    call = cls.method("__call__")
+    names = (
+        (
+            getattr(node, "arg", None) if isinstance(node, ast.arg) else getattr(node, "id", None)
+            for node in ast.walk(call[0])
+        )
+        if call
+        else [FLAG]
+    )
+    return FLAG in cls.fields or FLAG in names
+
+
+def _is_only_called(family: list[ModuleClass], name: str, flows: Flows) -> bool:
+    """Whether no code can tell an NNX class in the field from the Linen one, as far as syntax shows."""
+    nodes = {cls.node for member in family for cls in member.mro}
+    for file in flows.classes.files.values():
+        for node in file.mentions.get(name, ()):
+            if not isinstance(node, ast.Attribute) or isinstance(flows.index.resolve(node, file), External):
+                continue
+            if ast.unparse(node.value) != "self":
+                return False
+            if nodes.isdisjoint(file.ancestors(node)):
+                continue
+            user = file.parent(node)
+            is_none_test = isinstance(user, ast.Compare) and ast.unparse(user.comparators[0]) == "None"
+            is_test = node is getattr(user, "test", None) or isinstance(user, ast.UnaryOp | ast.BoolOp)
+            if not (is_none_test or is_test or isinstance(user, ast.Call | ast.keyword | ast.Assign)):
+                return False
+    return True
