@@ -6,6 +6,7 @@ import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.problems import Unsupported, quoted
+from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
 from nnx_codemod.rules.linen_names import MODULE_API, NNX_MODULE_API, linen_name
@@ -144,6 +145,8 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
             "name-clash", f"it defines `{method.name}`, which Flax needs for itself", method, file
         )
     for node, name in zip(method.decorator_list, decorators):
+        if node is method.decorator_list[0] and scanned(cls, method):
+            continue
         is_linen = linen_name(name) not in ("", "compact", "nowrap") or (
             linen_name(name) and isinstance(node, ast.Call)
         )

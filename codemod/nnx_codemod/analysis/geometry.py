@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.spans import (
@@ -72,14 +72,16 @@ class Geometry:
     wanted: set[Input] = field(default_factory=set)
     #: Inputs that were used as arrays.
     arrays: set[Input] = field(default_factory=set)
+    #: Whether a size may be read from a whole shape, if nothing shorter gives it.
+    may_spell_shapes: bool = False
 
     def copy(self) -> Geometry:
-        return Geometry(dict(self.ranks), dict(self.lowest_ranks), self.wanted, self.arrays)
+        return replace(self, ranks=dict(self.ranks), lowest_ranks=dict(self.lowest_ranks))
 
     def merged(self, other: Geometry) -> Geometry:
         ranks = {base: n for base, n in self.ranks.items() if other.ranks.get(base) == n}
         lowest = {base: min(n, other.lowest_ranks.get(base, 0)) for base, n in self.lowest_ranks.items()}
-        return Geometry(ranks, lowest, self.wanted, self.arrays)
+        return replace(self, ranks=ranks, lowest_ranks=lowest)
 
     def of(self, value: Value | None) -> Shape:
         """The shape of a value that is used as an array. A build-time expression counts as a scalar."""
@@ -245,6 +247,8 @@ class Geometry:
         if exposed := self.expose(shape, axis, assume_inner=axis == 0):
             size = exposed[0][exposed[1]]
             return arithmetic.nonempty(size) if axis == -1 else size
+        if self.may_spell_shapes and not any(map(is_unknown, shape)):
+            return Op("[]", (Op("tuple", shape), Const(axis)))
         return Unknown("it depends on the input's rank")
 
     def slice(self, shape: Shape, start: int | None, stop: int | None) -> Shape:

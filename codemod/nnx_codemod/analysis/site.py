@@ -67,6 +67,8 @@ class Site:
     anchor: ast.Call
     anchor_frame: Frame
     name: Argument | None = None
+    #: The number in Linen's automatic name, where counting the attributes would not give it.
+    number: int | None = None
     #: What is built: one of Flax's layers, a class of the project or, with neither, whatever `callee` gives.
     rule: LayerRule | None = None
     child: ModuleClass | None = None

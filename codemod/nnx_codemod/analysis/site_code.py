@@ -43,7 +43,17 @@ from nnx_codemod.analysis.symbols import (
     leaves,
     text,
 )
-from nnx_codemod.analysis.values import Argument, Arguments, Function, Layer, Weight, code_of, holds, members
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Function,
+    Layer,
+    Weight,
+    as_size,
+    code_of,
+    holds,
+    members,
+)
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin, is_given
 
 WRAPPER = Library("nnx_runtime.LinenToNNX")
@@ -171,10 +181,9 @@ def _call(
             site.partial.native.value = call(Library("functools.partial"), callee, **shared)
         callee = site.partial.native.target
         keywords = {name: code for name, code in keywords.items() if shared.get(name) != code}
-    named = [
-        text(f"{name}=", code) for name, code in (keywords | ({"rngs": RNGS} if takes_rngs else {})).items()
-    ]
-    return call(callee, *positional, *named)
+    named = [text(f"{name}=", code) for name, code in keywords.items()]
+    spread = [text("**", as_size(given.value)) for given in site.arguments.double_starred]
+    return call(callee, *positional, *spread, *named, *[text("rngs=", RNGS)] * takes_rngs)
 
 
 def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) -> Sym:

@@ -103,6 +103,7 @@ class SizeArguments:
         stem = re.sub(
             r"\W+", "_", words[-1] if len(words) > 1 and words[-1].isidentifier() else "_".join(words)
         ).strip("_")
+        stem = self._m.found.input_names.get(source) or stem
         if source.path == (("[]", -1),) and source.name.endswith("shape"):
             stem = source.name.removesuffix("shape") + "features"
         is_first = self._position(source)[:2] == (0, 1) and not source.path

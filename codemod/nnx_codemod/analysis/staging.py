@@ -17,6 +17,7 @@ from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Step
+from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.analysis.schedule import Cycle, schedule
 from nnx_codemod.analysis.site import Site, Use
 from nnx_codemod.analysis.size_arguments import SizeArguments, input_facts
@@ -101,8 +102,19 @@ def stage(cls: ModuleClass, context: Context) -> Staged:
         if fields := context.factory_fields(cls):
             raise Refused(frozenset(fields)) from None
         raise
+    _check_scanned_methods(staged)
     check_factories(staged.m, ((site, [use for _, use in pairs]) for site, pairs in staged.sites.items()))
     return staged
+
+
+def _check_scanned_methods(staged: Staged) -> None:
+    """NNX's `scan` cannot change what all its steps share."""
+    summary = staged.summary
+    for owner in staged.cls.lineage:
+        for scan in filter(None, (scanned(owner, method) for method in owner.own_methods.values())):
+            if summary.collections or summary.draws_keys or summary.sows or not summary.is_eager:
+                message = "its scanned method has state, draws keys or holds a layer that is wrapped"
+                raise Unsupported("linen-transform", message, scan.decorator, owner.file)
 
 
 def _best_staging(cls: ModuleClass, context: Context) -> Staged:

@@ -7,6 +7,7 @@ import re
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.eligibility import is_protocol
+from nnx_codemod.analysis.scanned_methods import ScannedMethod, scanned
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
@@ -114,7 +115,9 @@ def _write_class(
     _write_header(cls, output)
     for method in (s for s in node.body if isinstance(s, ast.FunctionDef)):
         for decorator, name in zip(method.decorator_list, cls.decorators(method)):
-            if linen_name(name):
+            if (scan := scanned(cls, method)) and scan.decorator is decorator:
+                _write_scan(scan, output, file.indent(method))
+            elif linen_name(name):
                 start, end = (
                     file.line_starts[decorator.lineno - 1],
                     file.line_starts[decorator.end_lineno or 0],
@@ -172,6 +175,19 @@ def _write_class(
             end,
             "\n" + "\n".join(lines_of([Statement(code) for code in facts], formatter, indent)) + "\n",
         )
+
+
+def _write_scan(scan: ScannedMethod, output: FileOutput, indent: str) -> None:
+    file, formatter, carry = output.file, output.formatter, output.imports.spell("flax.nnx.Carry")
+    options = [
+        f"in_axes=({', '.join(['None', carry, *map(str, scan.in_axes)])})",
+        f"out_axes=({carry}, {scan.out_axis})",
+        *map(file.source, scan.options),
+    ]
+    code = formatter.statement(f"{output.imports.spell('flax.nnx.scan')}({', '.join(options)})", indent + " ")
+    code = formatter.indented(code, indent).lstrip()
+    comments = "".join(f"  {comment}" for comment in file.comments_between(*file.span(scan.decorator)))
+    output.edits.replace_span(*file.span(scan.decorator), code + comments, outermost=True)
 
 
 def _last_line(node: ast.ClassDef, file: File) -> int:

@@ -257,7 +257,11 @@ class MigrationData:
         if site.shares_scope:
             return self.string("")
         if code is None:
-            return None if site.in_setup else self.string(f"{linen_order.prefix(site)}_#")
+            return (
+                None
+                if site.in_setup
+                else self.string(f"{linen_order.prefix(site)}_{'#' if site.number is None else site.number}")
+            )
         letters = {
             unalias(level.index): letter
             for level in site.levels

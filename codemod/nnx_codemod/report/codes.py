@@ -233,6 +233,11 @@ CODES: dict[str, Code] = {
         "It is called with sizes and `rngs`. The adapter translates a Linen class or `partial` that is given for it.",
         "When you build the class directly, pass the NNX class, such as `nnx.Conv`.",
     ),
+    "open-keywords": Code(
+        "Note: `**` arguments go to a converted class",
+        "They are passed on as they are. A `name`, a `parent` or a Linen module among them raises an error.",
+        "Give those as arguments of their own.",
+    ),
     "unused-layer": Code(
         "Note: a layer is never used",
         "Nothing in the project reads the attribute, so Linen gave it no weights and its input size is not known. It is set to `None`.",

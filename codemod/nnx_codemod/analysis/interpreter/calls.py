@@ -22,6 +22,7 @@ from nnx_codemod.analysis.interpreter.carries import MUTATORS
 from nnx_codemod.analysis.interpreter.quoting import argument, composed
 from nnx_codemod.analysis.interpreter.sequences import entry, holds_module_class, is_module_class
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.interpreter.zero_carries import zero_carry
 from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import Line
 from nnx_codemod.analysis.symbols import (
@@ -71,7 +72,7 @@ _IMPURE = ("random.", "numpy.random.", "time.", "datetime.", "uuid.", "os.urando
 
 def call(m: Machine, node: ast.Call) -> Value:
     m.found.calls.add(node)
-    if (result := module_api.special_call(m, node)) is not None:
+    if (result := module_api.special_call(m, node) or zero_carry(m, node)) is not None:
         return result
     function = _callee(m, node.func)
     arguments, parts = _arguments(m, node)

@@ -12,11 +12,13 @@ from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.branches import decide, given_facts
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.interpreter.zero_carries import number_after_spares
 from nnx_codemod.analysis.program import Assign
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.summary import FLAG, Factory
 from nnx_codemod.analysis.symbols import (
     NONE,
+    Axis,
     Field,
     Op,
     Query,
@@ -146,6 +148,9 @@ def construct(
     )
     site.in_reach = in_reach(m, site.fields)
     _note_flags(m, site)
+    number_after_spares(m, site)
+    if site.rule and isinstance(width := site.values.get("features"), Axis):
+        m.found.axis_names.setdefault(width, "hidden_features" if "Cell" in site.label else "features")
     _judge(m, site, target)
     note_size_inputs(m, [value for name, value in site.values.items() if is_size_field(site, name)])
     for member in (member for given in site.arguments.values for member in members(given)):
@@ -220,8 +225,32 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
             )
         )
         site.is_uncertain = not is_flax
+    elif _takes_any_keywords(site):
+        m.note(
+            "open-keywords", f"the `**` arguments of `{site.label}` are taken to be plain fields", site.node
+        )
     elif site.arguments.is_open or any(key.startswith("#") for key in site.fields):
         site.wrap("open-arguments", "it is given `*args` or `**kwargs` whose content is not known")
+
+
+def _takes_any_keywords(site: Site) -> bool:
+    """Whether `**options` can go to a converted class as they are, whichever fields they set."""
+    summary, arguments = site.summary, site.arguments
+    if summary is None or site.factory or arguments.starred or not arguments.double_starred:
+        return False
+    if any(name.startswith("#") for name in site.fields) or (summary.module_fields | {*summary.factories}) - {
+        *site.fields
+    }:
+        return False
+    mappings = [given.value for given in arguments.double_starred]
+    is_named = site.name is not None or site.in_setup
+    return all(
+        (code := code_of(mapping)) and not is_call_time(code) and isinstance(mapping, Sym)
+        for mapping in mappings
+    ) and (
+        is_named
+        or all(isinstance(definition_of(mapping), Field) for mapping in mappings if isinstance(mapping, Sym))
+    )
 
 
 def _may_be_none(m: Machine, name: Value) -> bool:

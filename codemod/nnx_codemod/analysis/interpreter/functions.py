@@ -12,6 +12,7 @@ from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.sequences import holds_module_class
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine
 from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Cond, Input, Value
 from nnx_codemod.analysis.values import (
@@ -49,6 +50,10 @@ def call_method(
     is_direct: bool,
 ) -> Value:
     decorators = owner.decorators(node)
+    if scanned(owner, node):
+        if m.cls.framework == "nnx":
+            return Opaque()
+        m.refuse("linen-transform", f"it calls its own scanned method `{node.name}`", call)
     if "staticmethod" not in decorators:
         receiver = Opaque() if "classmethod" in decorators else Self(code=SELF)
         arguments = Arguments((Argument(receiver),)).followed_by(arguments)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable
 
 from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.interpreter import functions
-from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.interpreter.carries import changes_in
+from nnx_codemod.analysis.interpreter.sequences import unpacked
+from nnx_codemod.analysis.interpreter.state import Frame, Machine
+from nnx_codemod.analysis.scanned_methods import ScannedMethod
 from nnx_codemod.analysis.site import Site, Use
 from nnx_codemod.analysis.symbols import NONE, Const, Input, Sym, Unknown, Value, constant, integer
 from nnx_codemod.analysis.values import (
@@ -65,6 +69,41 @@ def call_lifted(
         else Opaque()
     )
     return Seq((carries[0].value if carries else Opaque(), _stacked(m, outputs, out_axis)))
+
+
+def run_scanned(m: Machine, frame: Frame, scan: ScannedMethod) -> Value:
+    """Run a scanned method, whose parameters are bound, on one step of them."""
+    assert isinstance(frame.node, ast.FunctionDef)
+    variables, inspected = m.path.variables[frame], changes_in([frame.node]).inspected
+    carry, *names = (arg.arg for arg in frame.node.args.args[1:])
+    initial = variables[carry]
+    for name, axis in zip(names, scan.in_axes):
+        value = variables[name]
+        if axis is None:
+            continue
+        if parts := _unpacked_names(frame.node, name):
+            value = Seq(tuple(unpacked(m, value, len(parts), None)))
+            m.found.input_names |= {
+                item: part for item, part in zip(value.items, parts) if isinstance(item, Input)
+            }
+        elif name in inspected:
+            value = Opaque()
+        variables[name] = _one_step(m, value, Const(axis))
+        variables.pop(f"~{name}", None)
+    result = functions.run(m, frame)
+    is_pair = isinstance(result, Seq) and result.is_fixed and len(result.items) == 2
+    outputs = result.items[1] if isinstance(result, Seq) and is_pair else Opaque()
+    return Seq((initial, _stacked(m, outputs, scan.out_axis)))
+
+
+def _unpacked_names(method: ast.FunctionDef, name: str) -> list[str]:
+    """`a` and `b`, if the method starts by taking its argument apart as `a, b = name`."""
+    for statement in method.body:
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.value) == name:
+            targets = getattr(statement.targets[0], "elts", [])
+            if all(isinstance(target, ast.Name) for target in targets):
+                return [target.id for target in targets]
+    return []
 
 
 def _length(m: Machine, value: Value, axis: Value) -> Sym | None:

@@ -8,8 +8,9 @@ import re
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.eligibility import is_functional
 from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.interpreter import calls, expressions, functions, probes, statements
+from nnx_codemod.analysis.interpreter import calls, expressions, functions, lifts, probes, statements
 from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
+from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.analysis.stored_data import declared_sizes
 from nnx_codemod.analysis.symbols import NONE, RNGS, SELF, Const, Field, Input, Query, Sym, Value
 from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self, Seq, as_sequence
@@ -119,4 +120,5 @@ def _run_method(m: Machine, node: ast.FunctionDef, owner: ModuleClass) -> Value:
             variables[name] = as_sequence(sizes.get(name) or Field(name, is_integer))
         variables["rngs"] = RNGS
     probes.shadow_inputs(m, frame)
-    return functions.run(m, frame)
+    scan = scanned(owner, node)
+    return lifts.run_scanned(m, frame, scan) if scan else functions.run(m, frame)

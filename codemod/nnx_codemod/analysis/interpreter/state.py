@@ -125,7 +125,11 @@ class Findings:
     builders: dict[ast.AST, bool] = field(default_factory=dict)
     #: Linen constructions that rightly stay as they are.
     left_alone: set[ast.AST] = field(default_factory=set)
-    #: Call statements that have no counterpart in NNX.
+    #: Cells that were built only for their carry, each with the compact method that numbered it.
+    spare_cells: list[tuple[str, Frame]] = field(default_factory=list)
+    #: What the author calls the parts of an input.
+    input_names: dict[Input, str] = field(default_factory=dict)
+    #: Statements that have no counterpart in NNX.
     dropped: dict[ast.stmt, File] = field(default_factory=dict)
     field_calls: list[FieldCall] = field(default_factory=list)
     called_fields: set[str] = field(default_factory=set)
@@ -173,7 +177,7 @@ class Machine:
         self.program = self.block = Block()
         #: Holds the attributes of `self`, under names like `self.dense`.
         self.root = self.frame = Frame(cls.node, cls.file, cls)
-        self.path = Path({self.root: {}}, Geometry())
+        self.path = Path({self.root: {}}, Geometry(may_spell_shapes=probing))
         self.levels: tuple[Level, ...] = ()
         self.homes: dict[Var, Home] = {}
         self.entry = "setup"
