@@ -12,7 +12,7 @@ from pathlib import Path
 from nnx_codemod.project.file import File, defaults
 from nnx_codemod.project.index import Definition, External, Index
 from nnx_codemod.report.model import ClassId
-from nnx_codemod.rules.linen_names import MODULE_CLASSES, linen_name
+from nnx_codemod.rules.linen_names import MODULE_CLASSES, linen_name, stored_name
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,20 @@ class ModuleClass:
                 decorator = decorator.args[0] if is_partial and decorator.args else decorator.func
             names.append(self.index.external_name(decorator, file) or ast.unparse(decorator))
         return names
+
+    def reads_only_fields(self, method: ast.FunctionDef) -> bool:
+        """Whether a method is a plain function of the fields, which any object that has them can borrow."""
+        uses = (self.file.parent(n) for n in ast.walk(method) if getattr(n, "id", "") in ("self", "super"))
+        return (
+            not method.decorator_list
+            and method.name not in ("setup", "__post_init__")
+            and all(
+                isinstance(use, ast.Attribute)
+                and use.attr in self.fields
+                and stored_name(use.attr) == use.attr
+                for use in uses
+            )
+        )
 
     def is_compact(self, node: ast.FunctionDef) -> bool:
         return "flax.linen.compact" in self.decorators(node)

@@ -225,15 +225,15 @@ def _only_uses_fields_and_parameters(cls: ModuleClass, call: ast.Call, argument:
         not isinstance(target, Definition)
         or not isinstance(target.node, ast.FunctionDef)
         or argument not in call.args
-        or isinstance(
-            target.file.parent(target.node), ast.ClassDef
-        )  # that method gets rewritten for its own class
     ):
         return False
     names = [arg.arg for arg in target.node.args.args[call.args.index(argument) :]][:1]
     uses = [node for node in ast.walk(target.node) if isinstance(node, ast.Name) and node.id in names]
     readers = [target.file.parent(use) for use in uses]
-    fields = set(cls.fields) - NNX_MODULE_API | ({"param"} if names == ["self"] else set())
+    is_method = isinstance(target.file.parent(target.node), ast.ClassDef)
+    if is_method and (target.node.decorator_list or target.node.name in ("setup", "__post_init__")):
+        return False  # it gets rewritten for its own class
+    fields = set(cls.fields) - NNX_MODULE_API | ({"param"} if names == ["self"] and not is_method else set())
     return bool(names) and all(
         isinstance(r, ast.Attribute) and isinstance(r.ctx, ast.Load) and r.attr in fields for r in readers
     )

@@ -7,11 +7,11 @@ translates what Linen code passes, and a converted parent passes the NNX form it
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.flows import UNKNOWN, Flows, Held
+from nnx_codemod.analysis.flows import Flows, Held
 from nnx_codemod.analysis.size_arguments import describe
 from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import FLAG, Factory, Summary
@@ -50,7 +50,7 @@ def find_factories(
     found = {}
     for name in (name for name in cls.fields if name not in refused):
         flow = {held for member in family if name in member.fields for held in flows.of_field(member, name)}
-        known = sorted(flow - {UNKNOWN}, key=lambda held: (held.name, getattr(held.node, "name", "")))
+        known = _known(flow)
         if known and all(held.kind == "class" for held in known) and _is_only_called(family, name, flows):
             if factory := _of_layers(known) or _of_modules(known, flows, summary_of):
                 found[name] = factory
@@ -70,11 +70,15 @@ def _declared(
             rule = ANY_NORM if kind == "norm" else LAYERS.get(str(kind))
             found[name] = Factory(str(kind), rule, has_flag=has_flag and kind == "norm")
         elif name in cls.fields:
-            known = sorted(
-                flows.of_field(cls, name) - {UNKNOWN}, key=lambda held: getattr(held.node, "name", "")
-            )
+            known = _known(flows.of_field(cls, name))
             found[name] = _of_modules(known, flows, summary_of) or Factory("module")
     return found
+
+
+def _known(flow: Iterable[Held]) -> list[Held]:
+    """What else a field holds comes through the adapter, which translates it."""
+    known = (held for held in flow if held.kind != "unknown")
+    return sorted(known, key=lambda held: (held.name, getattr(held.node, "name", "")))
 
 
 def _bound_keywords(flow: list[Held]) -> list[ast.keyword] | None:

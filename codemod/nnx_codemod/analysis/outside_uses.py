@@ -73,8 +73,10 @@ def _patched(classes: Classes) -> Found:
                 is_method = found is not None and not {"staticmethod", "classmethod"} & set(
                     found[1].decorators(found[0])
                 )
+                is_plain = found is not None and found[1].reads_only_fields(found[0])
                 is_borrowed = (
                     is_method
+                    and not (is_plain and isinstance(user, ast.Call))
                     and owner
                     and cls not in classes.get(owner, file).mro
                     and (

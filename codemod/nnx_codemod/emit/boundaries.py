@@ -94,7 +94,14 @@ def _works_on_the_class(attribute: ast.Attribute, cls: ModuleClass, file: File, 
         return False
     decorators, user = found[1].decorators(found[0]), file.parent(attribute)
     is_selector = isinstance(user, ast.keyword) and user.arg == "method"
-    return "staticmethod" in decorators or ("classmethod" not in decorators and (is_selector or is_inside))
+    is_borrowed = (
+        isinstance(user, ast.Call) and user.func is attribute and found[1].reads_only_fields(found[0])
+    )
+    return (
+        is_borrowed
+        or "staticmethod" in decorators
+        or ("classmethod" not in decorators and (is_selector or is_inside))
+    )
 
 
 def _adapt_call(call: ast.Call, output: FileOutput) -> None:

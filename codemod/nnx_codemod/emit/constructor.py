@@ -189,7 +189,7 @@ class Constructor:
         call = [Statement(f"super().__init__({', '.join(arguments)})")]
         return (
             [*own, *call, *rest]
-            if any("self." in code.partition("=")[2] for code in inherited)
+            if any("self." in code.split(" = ")[-1] for code in inherited)
             else [*call, *own, *rest]
         )
 

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from nnx_codemod.analysis import post_init
 from nnx_codemod.analysis.call_edits import NORM_OPTIONS, CallEdit, signature
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.eligibility import FUNCTIONAL_API, is_functional
@@ -55,7 +56,11 @@ class MethodEditor:
         self.methods = {
             node: cls for cls in self.classes for node in cls.node.body if isinstance(node, ast.FunctionDef)
         }
-        self.survivors.removed |= {node for node in self.methods if node.name in SETUP_METHODS}
+        keeps_post_init = post_init.keeps_post_init(self.classes[0], family[0].m.flows)
+        inlined = ("setup",) if keeps_post_init else SETUP_METHODS
+        self.survivors.removed |= {node for node in self.methods if node.name in inlined}
+        for cls in self.classes if keeps_post_init else ():
+            self.survivors.removed.update(post_init.call_of_linens(cls))
         self.helpers = {
             frame.node: frame.file for slot in slots.all for frame in slot.route if not frame.is_editable
         }

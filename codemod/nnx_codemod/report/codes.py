@@ -70,7 +70,7 @@ CODES: dict[str, Code] = {
     ),
     "post-init": Code(
         "Changes its own fields",
-        "Callers of the adapter would see the field as given, not as changed.",
+        "The adapter can only repeat a `__post_init__` that reads and sets nothing but fields, makes no arrays, and gives the same result each time.",
         "Store the changed value under another name.",
     ),
     "name-clash": Code(

@@ -10,6 +10,7 @@ from nnx_codemod.analysis.interpreter.branches import narrowed, over
 from nnx_codemod.analysis.interpreter.quoting import needing
 from nnx_codemod.analysis.interpreter.sequences import is_constant_array, key_code, subscripted
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.post_init import changed_fields
 from nnx_codemod.analysis.site import Source
 from nnx_codemod.analysis.symbols import (
     NONE,
@@ -196,7 +197,8 @@ def _layer_attribute(m: Machine, layer: Layer, name: str, node: ast.Attribute | 
             m.refuse(
                 "name-clash", f"it reads `{name}` of a child, which has to be renamed", node or site.node
             )
-        return site.fields[name].value if name in site.fields and not layer.path else code or Opaque()
+        is_as_given = name in site.fields and not layer.path and name not in changed_fields(summary.cls)
+        return site.fields[name].value if is_as_given else code or Opaque()
     if name in summary.constants:
         site.real.must_be_native = (
             (f"its `{name}` is read", node or site.node) if m.in_setup else site.must_be_native

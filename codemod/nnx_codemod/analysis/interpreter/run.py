@@ -5,14 +5,16 @@ from __future__ import annotations
 import ast
 import re
 
+from nnx_codemod.analysis import post_init
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.eligibility import is_functional
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.interpreter import calls, expressions, functions, lifts, probes, statements
 from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
+from nnx_codemod.analysis.program import Line
 from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.analysis.stored_data import declared_sizes
-from nnx_codemod.analysis.symbols import NONE, RNGS, SELF, Const, Field, Input, Query, Sym, Value
+from nnx_codemod.analysis.symbols import NONE, RNGS, SELF, Const, Field, Input, Query, Sym, Value, Var, text
 from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self, Seq, as_sequence
 from nnx_codemod.project.file import defaults, parameters
 
@@ -53,7 +55,10 @@ def interpret(cls: ModuleClass, context: Context, *, probing: bool = False) -> I
 
 def _run(m: Interpreter) -> Interpreter:
     for name in _SETUP if m.cls.framework == "linen" else ("__init__",):
-        if found := m.cls.method(name):
+        found = m.cls.method(name)
+        if found and name == post_init.NAME and post_init.keeps_post_init(m.cls, m.flows):
+            _call_post_init(m)
+        elif found:
             _run_method(m, *found)
     after_setup = m.path
     for source, rank in m.context.ranks(m.cls).items():
@@ -65,6 +70,12 @@ def _run(m: Interpreter) -> Interpreter:
         m.results[node.name] = (node, _run_method(m, node, owner), m.geometry)
     m.path = after_setup
     return m
+
+
+def _call_post_init(m: Machine) -> None:
+    changed = [Var(f"self.{name}") for name in sorted(post_init.changed_fields(m.cls))]
+    m.emit(Line(text(SELF, f".{post_init.NAME}()"), tuple(changed), keep=True))
+    m.attributes.update({var.name: var for var in changed})
 
 
 def _methods(cls: ModuleClass) -> list[tuple[ast.FunctionDef, ModuleClass]]:
