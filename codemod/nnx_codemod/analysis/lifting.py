@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nnx_codemod.analysis.classes import ModuleClass
@@ -12,6 +13,7 @@ from nnx_codemod.analysis.symbols import (
     LOOSE,
     NONE,
     RNGS,
+    SELF,
     Const,
     Global,
     Library,
@@ -121,16 +123,21 @@ def _in_method(code: Sym) -> Sym | None:
     return None if any(isinstance(part, Var | Query | Unknown) for part in walk(code)) else code
 
 
-def lifted_class(site: Site, spelling: Sym) -> Sym:
+def lifted_class(site: Site, spelling: Sym, can_pass: Callable[[str], bool]) -> Sym:
+    """An option that depends on the configuration comes with each call, and is added to the site's call fields."""
     if not site.lifts or site.lifts[0].transform not in REMAT or site.child is None:
         return spelling
     options = []
     for name, given in site.lifts[0].options.items():
         code = expanded(code_of(given.value) or RNGS)
         if not all(
-            isinstance(part, Const | Library | Global | Op | Text) and part != RNGS for part in walk(code)
+            isinstance(part, Const | Library | Global | Op | Text) and part not in (RNGS, SELF)
+            for part in walk(code)
         ):
-            raise NoTwin(f"the `{name}` of its `nn.remat` depends on the configuration")
+            if f"remat_{name}" in site.fields or not can_pass(f"remat_{name}"):
+                raise NoTwin(f"the `{name}` of its `nn.remat` depends on the configuration")
+            site.call_fields += (f"remat_{name}",)
+            code = text(f"remat_{name}")
         options.append((name, code))
     if site.child.file.parent(site.child.node) is not site.child.file.tree:
         raise NoTwin("the class under `nn.remat` is defined inside a function")

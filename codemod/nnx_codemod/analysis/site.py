@@ -148,7 +148,8 @@ class Site:
     @property
     def passable(self) -> dict[str, Argument]:
         """The arguments that might move to its calls."""
-        return self.fields | ({FLAG: self.flag} if self.flag else {})
+        options = {f"remat_{name}": given for lift in self.lifts[:1] for name, given in lift.options.items()}
+        return options | self.fields | ({FLAG: self.flag} if self.flag else {})
 
     @property
     def values(self) -> dict[str, Value]:

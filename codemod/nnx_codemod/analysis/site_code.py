@@ -236,7 +236,8 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
     spelling = definition_of(site.plain_callee or NONE)
     callee = spelling.spelling if isinstance(spelling, ClassCode) else Global(child.name, child.file)
     callee = spelling if site.factory else callee
-    return _call(site, lifting.lifted_class(site, callee), positional, arguments | sizes, shared, True)
+    callee = lifting.lifted_class(site, callee, lambda name: call_edits.can_pass(site, uses, name))
+    return _call(site, callee, positional, arguments | sizes, shared, True)
 
 
 def _interface(summary: Summary, name: str) -> object:

@@ -7,6 +7,7 @@ import re
 from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.lifting import Rematerialised
+from nnx_codemod.analysis.symbols import text
 from nnx_codemod.emit.code import Renderer
 
 if TYPE_CHECKING:
@@ -37,10 +38,11 @@ class Helpers:
         base, unit = render(sym.base), output.formatter.unit
         options = "".join(f", {name}={render(code)}" for name, code in sym.options)
         remat = f"return {output.imports.spell('flax.nnx.remat')}(call{options})(self, *args)"
+        passed = "".join(f"remat_{name}, " for name, code in sym.options if code == text(f"remat_{name}"))
         lines = [
             f"class {{name}}({base}):",
             f'{unit}"""Recomputes its activations in the backward pass, to save memory."""\n',
-            f"{unit}def __call__(self, *args, **kwargs):",
+            f"{unit}def __call__(self, *args, {passed}**kwargs):",
             f"{unit * 2}def call(self, *args):",
             f"{unit * 3}return {base}.__call__(self, *args, **kwargs)\n",
             output.formatter.indented(output.formatter.statement(remat, unit * 2), unit * 2),
