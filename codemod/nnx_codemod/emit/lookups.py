@@ -43,7 +43,16 @@ class Lookups:
         for slot in self.used:
             site = slot.site
             kept = [node for name in site.call_fields if site.lazy and (node := site.fields[name].node)]
-            if len({(each.call_fields if each.lazy else (), each.is_late) for _, each in slot.sites}) > 1:
+            if (
+                len(
+                    {
+                        (each.call_fields if each.lazy else (), each.is_late)
+                        for _, each in slot.sites
+                        if not each.is_dead
+                    }
+                )
+                > 1
+            ):
                 raise _problem(site, "one line builds layers that need different arguments with each call")
             survivors.replaced[site.anchor] = [site.anchor] if site.is_late else list(kept)
 

@@ -113,6 +113,8 @@ class Slots:
             slot.sites.append((staged, site))
             slot.route = route
         self.all = list(slots.values())
+        for slot in self.all:
+            slot.sites.sort(key=lambda pair: pair[1].is_dead)
         self._name_slots()
         self._name_members()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable
 
 from nnx_codemod.analysis.geometry import is_integer
@@ -43,6 +44,7 @@ from nnx_codemod.rules import arrays
 from nnx_codemod.rules.linen_names import linen_name
 
 Handler = Callable[[Machine, list[Value], Arguments, ast.Call], Value | None]
+_ELEMENTWISE_PAIRS = ("operator.add", "operator.mul", "jax.numpy.add", "jax.numpy.multiply")
 
 
 def _sequence(kind: str) -> Handler:
@@ -96,8 +98,13 @@ def _map(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) 
 def _sum(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) -> Value | None:
     items = [each.item if isinstance(each, Each) else each for each in getattr(values[0], "items", ())]
     if items and isinstance(values[0], Seq) and all(isinstance(item, Array) for item in items):
-        return items[0]
+        return Array(functools.reduce(m.geometry.broadcast, map(m.geometry.of, items)))
     return None
+
+
+def _reduce(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) -> Value | None:
+    is_elementwise = values[:1] in ([Outside(name)] for name in _ELEMENTWISE_PAIRS)
+    return _sum(m, values[1:], arguments, node) if is_elementwise and len(values) == 2 else None
 
 
 def _product(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) -> Value | None:
@@ -188,6 +195,7 @@ BUILT_INS: dict[str, Handler] = {
     "zip": _iteration("zip"),
     "map": _map,
     "sum": _sum,
+    "functools.reduce": _reduce,
     "max": _extreme("max"),
     "min": _extreme("min"),
     "int": _int,
