@@ -10,6 +10,7 @@ from nnx_codemod.analysis.factories import Refused
 from nnx_codemod.analysis.interpreter.run import interpret
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.size_arguments import source_of
 from nnx_codemod.analysis.stored_data import declared_sizes, table
 from nnx_codemod.analysis.summarise import summarise_run
 from nnx_codemod.analysis.summary import Summary
@@ -36,6 +37,13 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
         renamed.get(attribute, attribute): attribute for attribute in summary.attributes.values()
     }
     summary.call_fields = _call_fields(cls)
+    body = "\n".join(map(ast.unparse, found[0].body))
+    summary.rank_readers = frozenset(
+        source
+        for size in summary.sizes
+        for fact in size.sources.values()
+        if (getattr(fact, "name", "") == "len" or f"len({size.name})" in body) and (source := source_of(fact))
+    )
     flags = {name: str(question) for name, question in table(cls, "linen_flags").items()}
     summary.sows |= any(name.startswith("collect_") for name in flags)
     summary.collections |= set(map(str, table(cls, "linen_state").values()))

@@ -153,6 +153,7 @@ def common_summary(variants: tuple[Summary, ...]) -> Summary:
         ),
         merged_fields=frozenset.intersection(*(v.merged_fields for v in variants)),
         factories={name: factory for v in variants for name, factory in v.factories.items()},
+        rank_readers=frozenset().union(*(v.rank_readers for v in variants)),
         is_eager=all(v.is_eager for v in variants),
         collections=frozenset().union(*(v.collections for v in variants)),
         has_variables=any(v.has_variables for v in variants),

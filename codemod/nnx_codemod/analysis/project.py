@@ -16,6 +16,7 @@ from nnx_codemod.analysis.converted import summarise_converted, summarise_linen
 from nnx_codemod.analysis.factories import Refused, find_factories
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.problems import Unsupported, reason
+from nnx_codemod.analysis.ranks import KnownRanks
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.staging import Staged, stage
 from nnx_codemod.analysis.summary import Factory, Summary
@@ -204,32 +205,12 @@ class Project:
         return changed
 
     def _learn_ranks(self) -> set[ModuleClass]:
-        given: dict[tuple[ModuleClass, Input], list[tuple[ModuleClass, int | tuple[Input, int] | None]]] = (
-            defaultdict(list)
-        )
-        for staged in self._staged():
-            for child, source, rank in staged.m.found.ranks_given:
-                given[child, source].append((staged.cls, rank))
-
-        def rank_of(cls: ModuleClass, source: Input, seen: frozenset[ModuleClass]) -> int | None:
-            recorded = self._observed.get(cls.id, Observed()).ranks.get((source.method, source.name))
-            if recorded is not None and not source.path:
-                return recorded
-            found = set()
-            for parent, rank in given.get((cls, source), []):
-                if isinstance(rank, tuple):
-                    outer = None if parent in seen else rank_of(parent, rank[0], seen | {parent})
-                    rank = None if outer is None else outer + rank[1]
-                found.add(rank)
-            # A caller that says nothing is taken to agree with those that do.
-            return (found - {None}).pop() if len(found - {None}) == 1 else None
-
-        changed = set()
+        changed, known = set(), KnownRanks(self._staged(), self.classes, self._observed)
         for staged in self._staged():
             cls = staged.cls
             if staged.is_short_of_sizes:
-                for source in staged.m.geometry.wanted - set(self._ranks[cls]):
-                    if (rank := rank_of(cls, source, frozenset([cls]))) is not None:
+                for source in staged.m.geometry.wanted - set(self._ranks[cls]) - staged.summary.rank_readers:
+                    if (rank := known.rank_of(cls, source)) is not None:
                         self._ranks[cls][source] = rank
                         changed.add(cls)
         return changed

@@ -16,7 +16,7 @@ from nnx_codemod.analysis.interpreter.library import PARTITIONED
 from nnx_codemod.analysis.interpreter.lifts import LENGTH
 from nnx_codemod.analysis.interpreter.module_api import KEY
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.problems import Unsupported, reason
+from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import ClassCode, Site, Use
 from nnx_codemod.analysis.summary import FLAG, Summary
 from nnx_codemod.analysis.symbols import (
@@ -57,6 +57,7 @@ from nnx_codemod.analysis.values import (
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin, is_given
 
 WRAPPER = Library("nnx_runtime.LinenToNNX")
+_ONLY_SHOWS = re.compile(r"^print$|^log\w*\.|^warnings\.|\.debug\.|\.named_scope$")
 _BUILT_IN_COLLECTIONS = {"batch_stats": "BatchStat", "cache": "Cache", "intermediates": "Intermediate"}
 
 
@@ -297,7 +298,7 @@ def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> S
             message = (
                 f"`{site.label}` reads its own `{asked}`, which it only has when Linen code is the caller"
             )
-            m.found.notes[reason("reads-own-path", message, site.anchor, site.anchor_frame.file)] = None
+            raise _refuse(site, "reads-own-path", message)
     callee = definition_of(site.callee) if site.callee else None
     callee = callee if isinstance(callee, ClassCode | Library) else site.callee
     code = callee and written_call(callee, arguments)
@@ -313,7 +314,11 @@ def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> S
 
 def _position_read_by(site: Site) -> str:
     """The attribute by which a Linen child asks where it is in the model, if any."""
-    nodes = (node for cls in (site.child.mro if site.child else ()) for node in ast.walk(cls.node))
+    nodes: list[ast.AST] = [cls.node for cls in (site.child.mro if site.child else ())]
+    for node in nodes:
+        callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        if not isinstance(node, ast.Raise | ast.Assert) and not _ONLY_SHOWS.search(callee):
+            nodes += ast.iter_child_nodes(node)
     read = {
         ast.unparse(node)
         for node in nodes

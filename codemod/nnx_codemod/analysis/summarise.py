@@ -17,13 +17,14 @@ from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Home
 from nnx_codemod.analysis.program import Assign
 from nnx_codemod.analysis.site import Eager, Export, ProbedField, Site
-from nnx_codemod.analysis.size_arguments import input_facts
+from nnx_codemod.analysis.size_arguments import input_facts, source_of
 from nnx_codemod.analysis.summary import MethodSummary, Outlet, SizeArgument, Summary
 from nnx_codemod.analysis.symbols import (
     FIELD_CALL,
     Const,
     Field,
     Input,
+    Op,
     Query,
     Span,
     Sym,
@@ -67,7 +68,30 @@ def summarise(staged: Staged) -> Summary:
     )
     parts = (part for step in staged.live for part in staged.dependencies.parts(step))
     summary.probed_fields = frozenset(part.name for part in parts if isinstance(part, ProbedField))
+    summary.rank_readers = _rank_readers(staged)
     return summary
+
+
+def _rank_readers(staged: Staged) -> frozenset[Input]:
+    options: list[Sym] = []
+    shapes: list[Sym] = []
+    for site in staged.sites:
+        options += filter(None, (site.initial, *map(code_of, site.values.values())))
+        for size in site.summary.sizes if site.summary else ():
+            if site.summary and {*map(source_of, size.sources.values())} & site.summary.rank_readers:
+                shapes += [site.sizes[size.name]] if size.name in site.sizes else []
+
+    def facts(syms: list[Sym]) -> list[Sym]:
+        steps = staged.dependencies.slice(syms=syms)
+        return [
+            fact
+            for sym in (*syms, *(sym for step in steps for sym in step.reads))
+            for fact in input_facts(sym)
+        ]
+
+    ranks = [fact for fact in facts(options + shapes) if isinstance(fact, Op) and fact.name == "len"]
+    wholes = [fact for fact in facts(shapes) if isinstance(fact, Span)]
+    return frozenset(filter(None, map(source_of, ranks + wholes)))
 
 
 def _costs_nothing(staged: Staged, size: Sym) -> bool:

@@ -91,6 +91,8 @@ class Summary:
     #: Those of them whose module `__init__` passes to `eval_shape`.
     probed_fields: frozenset[str] = frozenset()
     factories: dict[str, Factory] = field(default_factory=dict)
+    #: Inputs whose rank decides more than sizes, so that a wrong one would raise no error.
+    rank_readers: frozenset[Input] = frozenset()
     #: The attributes that it reads from the module in each field.
     field_attributes: dict[str, set[str]] = field(default_factory=dict)
     #: Attributes from `setup`: parameters, plain values, and children (with their summaries, or their weights' names).

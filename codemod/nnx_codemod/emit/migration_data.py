@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nnx_codemod.analysis import lifting, linen_order
@@ -54,6 +54,11 @@ def places(value: Value, place: Place = ()) -> Iterator[tuple[Place, Site]]:
             while isinstance(item, Each):
                 loop, item = loop if not isinstance(item.item, Each) else None, item.item
             yield from places(item, (*place, f"[{position}]" if value.is_fixed else Item(loop)))
+
+
+def _key(place: Place, letters: Iterable[str]) -> str:
+    unused = iter(letters)
+    return "".join(step if isinstance(step, str) else f"[{next(unused)}]" for step in place)
 
 
 def _loop_key(level: Level) -> object:
@@ -207,8 +212,7 @@ class MigrationData:
                 current.append(
                     previous[depth] if is_same else (item.loop, next(c for c in _LETTERS if c not in avoid))
                 )
-            letters = iter(letter for _, letter in current)
-            key = "".join(step if isinstance(step, str) else f"[{next(letters)}]" for step in place)
+            key = _key(place, [letter for _, letter in current])
             value = self._value(key, sites, current)
             default = key + "".join(f"_{{{letter}}}" for _, letter in current)
             if value != self.string(re.sub(r"\[\w\]", "", default)) or "." in key:
@@ -286,8 +290,8 @@ class MigrationData:
             if (slot := self.slots.of.get(site)) and not site.is_dead
         ]
         named = [
-            *compact,
-            *((site, str(place[0])) for site, place in self._setup_places.items() if site.lifts),
+            *((site, _key(self._place(site), _LETTERS)) for site, _ in compact if site.lifts),
+            *((site, _key(place, _LETTERS)) for site, place in self._setup_places.items() if site.lifts),
         ]
         flags = {}
         for member in staged.m.found.members:

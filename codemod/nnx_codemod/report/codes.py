@@ -173,6 +173,11 @@ CODES: dict[str, Code] = {
         "The class reads weights or attributes of a child that has to be wrapped, or tests its class.",
         "Resolve the reason for wrapping the child.",
     ),
+    "reads-own-path": Code(
+        "A wrapped child asks where it is",
+        "Inside an NNX model it would have no path, and no name unless it is given one.",
+        "Give the child a `name`, or pass what it needs as a field.",
+    ),
     "unusual-code": Code(
         "Code that the analysis does not follow",
         "The message names the construct.",
@@ -252,11 +257,6 @@ CODES: dict[str, Code] = {
         "Note: an input's rank is taken from its callers",
         "Another rank gives a shape error.",
         "Nothing, unless you pass an input of another rank.",
-    ),
-    "reads-own-path": Code(
-        "Note: a wrapped child asks where it is",
-        "Through the adapter it has its old name and path. In a model that is built directly it has neither.",
-        "Give the child what it needs as a field.",
     ),
     "numpy-attribute": Code(
         "A NumPy array from `setup` is used as a Python value",

@@ -103,7 +103,7 @@ def _sum(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) 
 
 
 def _reduce(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) -> Value | None:
-    is_elementwise = values[:1] in ([Outside(name)] for name in _ELEMENTWISE_PAIRS)
+    is_elementwise = bool(values) and isinstance(values[0], Outside) and values[0].name in _ELEMENTWISE_PAIRS
     return _sum(m, values[1:], arguments, node) if is_elementwise and len(values) == 2 else None
 
 
