@@ -66,6 +66,7 @@ def _without_garbage_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            gc.freeze()  # or the next collection would visit them all
             gc.enable()
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nnx_codemod.project.file import File, defaults
 from nnx_codemod.project.index import Definition, External, Index
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId
 from nnx_codemod.rules.linen_names import MODULE_CLASSES, linen_name, stored_name
 
@@ -103,7 +104,7 @@ class ModuleClass:
 
     def reads_only_fields(self, method: ast.FunctionDef) -> bool:
         """Whether a method is a plain function of the fields, which any object that has them can borrow."""
-        uses = (self.file.parent(n) for n in ast.walk(method) if getattr(n, "id", "") in ("self", "super"))
+        uses = (self.file.parent(n) for n in descendants(method) if getattr(n, "id", "") in ("self", "super"))
         return (
             not method.decorator_list
             and method.name not in ("setup", "__post_init__")
@@ -205,7 +206,7 @@ class ModuleClass:
         return not any(
             isinstance(node, ast.Name) and node.id in ("self", "super")
             for s in bodies
-            for node in ast.walk(s)
+            for node in descendants(s)
         ) and not any(
             cls.is_compact(method) or method.name == "setup"
             for cls in self.lineage

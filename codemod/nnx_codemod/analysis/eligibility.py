@@ -9,6 +9,7 @@ from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import MODULE_API, NNX_MODULE_API, linen_name
 
 #: Methods of `linen.Module` that take the variables as an argument, and so work on the adapter.
@@ -28,7 +29,7 @@ def is_functional(method: ast.FunctionDef) -> bool:
 
 
 def _own_attributes(node: ast.AST) -> dict[str, ast.Attribute]:
-    attributes = (part for part in ast.walk(node) if isinstance(part, ast.Attribute))
+    attributes = (part for part in descendants(node) if isinstance(part, ast.Attribute))
     return {part.attr: part for part in attributes if getattr(part.value, "id", "") == "self"}
 
 
@@ -60,7 +61,7 @@ def _check_numpy_attributes(cls: ModuleClass) -> None:
     arrays = {
         target.attr
         for setup, file in setups
-        for node in ast.walk(setup)
+        for node in descendants(setup)
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)
         if cls.index.external_name(node.value.func, file).startswith("numpy.")
         if not cls.index.external_name(node.value.func, file).endswith(_NUMPY_SCALARS)
@@ -69,7 +70,7 @@ def _check_numpy_attributes(cls: ModuleClass) -> None:
     }
     for member in cls.lineage if arrays else ():
         for method in (method for name, method in member.own_methods.items() if name != "setup"):
-            for node in ast.walk(method):
+            for node in descendants(method):
                 if isinstance(node, ast.Attribute) and node.attr in arrays and _needs_its_value(member, node):
                     message = f"it needs the values of {quoted(node)} while tracing"
                     raise Unsupported("numpy-attribute", message, node, member.file)
@@ -119,7 +120,9 @@ def _check_module(cls: ModuleClass) -> None:
                 "unusual-code", "its body has statements other than definitions", statement, file
             )
     for name, value in cls.own_constants.items():
-        if used := {part.id for part in ast.walk(value) if isinstance(part, ast.Name)} & set(cls.own_fields):
+        if used := {part.id for part in descendants(value) if isinstance(part, ast.Name)} & set(
+            cls.own_fields
+        ):
             message = f"its attribute `{name}` is computed from the default of the field `{min(used)}`"
             raise Unsupported("unusual-code", message, value, file)
         is_function = isinstance(
@@ -153,7 +156,7 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
         target = cls.index.resolve(node.func if isinstance(node, ast.Call) else node, file)
         if is_linen or (isinstance(target, Definition) and _mentions_linen(cls, target)):
             raise Unsupported("linen-transform", f"its method is decorated with {quoted(node)}", node, file)
-    for part in ast.walk(method):
+    for part in descendants(method):
         match part:
             case ast.Call(
                 func=ast.Call(func=ast.Call(func=ast.Name(id="getattr"), args=[owner, *_]) as lookup)
@@ -166,7 +169,7 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
     if receiver != "self" and (
         not receiver
         or cls.is_compact(method)
-        or any(getattr(n, "id", "") == receiver for n in ast.walk(method))
+        or any(getattr(n, "id", "") == receiver for n in descendants(method))
     ):
         raise Unsupported(
             "unusual-code", f"the first parameter of `{method.name}` is not `self`", method, file
@@ -177,14 +180,14 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
                 "module-api", f"`{method.name}` applies or clones the module itself", method, file
             )
         return
-    for part in ast.walk(method):
+    for part in descendants(method):
         if isinstance(part, ast.Name) and part.id == "self" and not _is_contained(cls, part, file):
             message = f"it hands `self` to other code: {quoted(file.parent(part) or part)}"
             raise Unsupported("self-escapes", message, part, file)
 
 
 def _mentions_linen(cls: ModuleClass, decorator: Definition) -> bool:
-    for node in ast.walk(decorator.node):
+    for node in descendants(decorator.node):
         if isinstance(node, ast.Attribute) and node.attr in MODULE_API - {"name", "path", "copy", "parent"}:
             return True
         if isinstance(node, ast.Name | ast.Attribute) and linen_name(
@@ -228,7 +231,7 @@ def _only_uses_fields_and_parameters(cls: ModuleClass, call: ast.Call, argument:
     ):
         return False
     names = [arg.arg for arg in target.node.args.args[call.args.index(argument) :]][:1]
-    uses = [node for node in ast.walk(target.node) if isinstance(node, ast.Name) and node.id in names]
+    uses = [node for node in descendants(target.node) if isinstance(node, ast.Name) and node.id in names]
     readers = [target.file.parent(use) for use in uses]
     is_method = isinstance(target.file.parent(target.node), ast.ClassDef)
     if is_method and (target.node.decorator_list or target.node.name in ("setup", "__post_init__")):

@@ -17,6 +17,7 @@ from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import FLAG, Factory, Summary
 from nnx_codemod.project.file import parameters
 from nnx_codemod.project.index import External
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerRule
 from nnx_codemod.rules.linen_names import linen_name
@@ -167,7 +168,7 @@ def _uses_flags_name(cls: ModuleClass) -> bool:
     names = (
         (
             getattr(node, "arg", None) if isinstance(node, ast.arg) else getattr(node, "id", None)
-            for node in ast.walk(call[0])
+            for node in descendants(call[0])
         )
         if call
         else [FLAG]

@@ -8,15 +8,17 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nnx_codemod.analysis.classes import Classes, ModuleClass
 from nnx_codemod.project.file import FUNCTIONS, File, defaults
 from nnx_codemod.project.index import Binding, Definition, External, Target
+from nnx_codemod.project.nodes import child_nodes, descendants
 from nnx_codemod.rules.linen_names import LIFTS, MODULE_CLASSES, PARTITIONING, SCOPE_BOUND, linen_name
 
 ADAPTER = "nnx_runtime.NNXToLinen"
+_MOST_ATTEMPTS = 3
 _PASS_ITEMS_ON = frozenset({"list", "tuple", "reversed", "sorted", "enumerate", "zip", "dict"})
 
 
@@ -31,7 +33,7 @@ class Held:
     node: ast.AST | None = None
     file: File | None = None
     #: The `partial` calls that it went through.
-    partials: tuple[tuple[ast.Call, File], ...] = ()
+    partials: frozenset[tuple[ast.Call, File]] = frozenset()
 
 
 UNKNOWN = Held("unknown")
@@ -45,9 +47,10 @@ class Flows:
         self.index = classes.index
         self._known: dict[object, Flow] = {}
         self._in_progress: set[object] = set()
-        #: Results that met a cycle. They hold only until the outermost question is answered.
-        self._provisional: set[object] = set()
-        self._cycles = 0
+        #: For the outermost question: what it has worked out, and which of that was asked for too early.
+        self._recent: list[object] = []
+        self._cyclic: set[object] = set()
+        self._guesses: dict[object, Flow] = {}
         self._builds: dict[ast.AST, bool] = {}
 
     def of_field(self, cls: ModuleClass, name: str) -> Flow:
@@ -57,23 +60,32 @@ class Flows:
         return self._once(node, lambda: self._of(node, file))
 
     def _once(self, key: object, compute: Callable[[], Flow]) -> Flow:
+        """A cycle is first cut with nothing, and then with what that gave, until nothing more is found."""
         if key in self._known:
-            self._cycles += key in self._in_progress or key in self._provisional
+            if key in self._in_progress:
+                self._cyclic.add(key)
             return self._known[key]
-        cycles, self._known[key] = self._cycles, _NOTHING
-        self._in_progress.add(key)
-        flow = self._known[key] = compute()
-        self._in_progress.remove(key)
-        if self._in_progress and cycles != self._cycles:
-            self._provisional.add(key)
-        while self._provisional and not self._in_progress:
-            del self._known[self._provisional.pop()]
-        return flow
+        for attempt in range(_MOST_ATTEMPTS):
+            self._known[key] = self._guesses.get(key, _NOTHING)
+            self._recent.append(key)
+            self._in_progress.add(key)
+            self._known[key] = compute()
+            self._in_progress.remove(key)
+            if self._in_progress:
+                return self._known[key]
+            found = {each: self._known[each] for each in self._cyclic if self._known[each]}
+            if found == self._guesses or attempt == _MOST_ATTEMPTS - 1:
+                break
+            self._guesses = found
+            while self._recent:
+                del self._known[self._recent.pop()]
+        self._recent, self._cyclic, self._guesses = [], set(), {}
+        return self._known[key]
 
     def _of_field(self, cls: ModuleClass, name: str) -> Flow:
         spec = cls.fields[name]
         given = [(spec.default, spec.file)] if spec.default else []
-        for member in self._descendants.get(cls, [cls]):
+        for member in self._subclasses.get(cls, [cls]):
             given += self._arguments.get((member, name), [])
         given += self._arguments.get((None, name), [])
         return _union(self.of(node, file) for node, file in given)
@@ -181,7 +193,7 @@ class Flows:
         name = self.index.external_name(node.func, file)
         if node.args and name == "functools.partial":
             held = self.of(node.args[0], file)
-            return frozenset(Held(h.kind, h.name, h.node, h.file, (*h.partials, (node, file))) for h in held)
+            return frozenset(replace(h, partials=h.partials | {(node, file)}) for h in held)
         if name in _PASS_ITEMS_ON or name in (f"{ADAPTER}.of", "jax.jit") or linen_name(name) in LIFTS:
             return _union(
                 self.of(arg, file)
@@ -203,12 +215,12 @@ class Flows:
         return frozenset(results)
 
     @cached_property
-    def _descendants(self) -> dict[ModuleClass, list[ModuleClass]]:
-        descendants = defaultdict(list)
+    def _subclasses(self) -> dict[ModuleClass, list[ModuleClass]]:
+        subclasses = defaultdict(list)
         for cls in self.classes.linen:
             for base in cls.lineage:
-                descendants[base].append(cls)
-        return descendants
+                subclasses[base].append(cls)
+        return subclasses
 
     @cached_property
     def _arguments(self) -> dict[tuple[ModuleClass | None, str], list[tuple[ast.expr, File]]]:
@@ -272,14 +284,14 @@ def _is_variable(node: ast.expr, file: File) -> bool:
 def returned(function: ast.AST) -> list[ast.expr]:
     if isinstance(function, ast.Lambda):
         return [function.body]
-    values, pending = [], list(ast.iter_child_nodes(function))
+    values, pending = [], list(child_nodes(function))
     for node in pending:
         if isinstance(node, ast.Return) and node.value:
             values.append(node.value)
         elif isinstance(node, ast.stmt | ast.ExceptHandler | ast.match_case) and not isinstance(
             node, FUNCTIONS
         ):
-            pending += ast.iter_child_nodes(node)
+            pending += child_nodes(node)
     return values
 
 
@@ -292,7 +304,7 @@ def _evaluated_names(root: ast.AST) -> Iterator[ast.expr]:
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("isinstance", "issubclass"):
             continue
         skipped = (getattr(node, "annotation", None), getattr(node, "returns", None))
-        pending += (child for child in ast.iter_child_nodes(node) if child not in skipped)
+        pending += (child for child in child_nodes(node) if child not in skipped)
 
 
 def _parts(node: ast.AST) -> list[ast.expr]:
@@ -315,7 +327,7 @@ def _iterated(name: ast.AST, target: ast.expr, iterable: ast.expr) -> ast.expr:
         function = ast.unparse(iterable.func)
         sources = {"zip": iterable.args, "enumerate": [ast.Constant(0), *iterable.args]}.get(function, [])
         for part, source in zip(target.elts, sources):
-            if name in ast.walk(part):
+            if name in descendants(part):
                 return _iterated(name, part, source)
     return iterable
 

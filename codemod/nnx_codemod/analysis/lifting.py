@@ -31,6 +31,7 @@ from nnx_codemod.analysis.symbols import (
     walk,
 )
 from nnx_codemod.analysis.values import Map, Outside, Transformed, code_of
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.layers.rule import NoTwin
 
 _KNOWN_OPTIONS = {
@@ -170,7 +171,7 @@ def lifted_call(site: Site, use: Use, added: tuple[tuple[str, ast.expr], ...]) -
     lift = mapping_lift(site)
     assert lift is not None and use.node is not None
     node, is_scan, stacked = use.node, lift.transform == SCAN, is_stacked(lift)
-    taken = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+    taken = {part.id for part in descendants(node) if isinstance(part, ast.Name)}
     axes: list[Value] = [Outside("flax.nnx.Carry")] * is_scan + (
         axes_of(lift, "in_axes", len(node.args) - is_scan) or []
     )
@@ -189,7 +190,7 @@ def lifted_call(site: Site, use: Use, added: tuple[tuple[str, ast.expr], ...]) -
         else Source(node.func)
     )
     for position, (argument, axis) in enumerate(zip(node.args, axes)):
-        is_simple = not any(isinstance(part, ast.Call) for part in ast.walk(argument))
+        is_simple = not any(isinstance(part, ast.Call) for part in descendants(argument))
         if constant(use.arguments.positional[position].value) == NONE or (
             axis == NONE and is_simple and not _is_rebound(argument, node)
         ):
@@ -236,4 +237,4 @@ def lifted_call(site: Site, use: Use, added: tuple[tuple[str, ast.expr], ...]) -
 def _is_rebound(argument: ast.expr, node: ast.Call) -> bool:
     """Whether a closed-over argument reads a name that becomes a parameter of the function."""
     others = {other.id for other in node.args if other is not argument and isinstance(other, ast.Name)}
-    return any(isinstance(part, ast.Name) and part.id in others for part in ast.walk(argument))
+    return any(isinstance(part, ast.Name) and part.id in others for part in descendants(argument))

@@ -13,6 +13,7 @@ from nnx_codemod.analysis.flows import Flows, Held
 from nnx_codemod.analysis.problems import quoted, reason
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition, External
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import Reason
 
 _CONFIGURATION_SUFFIXES = (".gin", ".yaml", ".yml", ".toml")
@@ -47,7 +48,7 @@ def _parents_of_name_scopes(flows: Flows) -> Found:
         )
     }
     for cls in classes.linen if scoped else ():
-        for node in ast.walk(cls.node):
+        for node in descendants(cls.node):
             if (
                 isinstance(node, ast.Name | ast.Attribute)
                 and (child := classes.of(node, cls.file)) in scoped
@@ -149,7 +150,7 @@ def _intercepted(flows: Flows) -> Found:
                     (h for h in reversed(holders) if isinstance(h, ast.ClassDef | ast.FunctionDef)), None
                 )
                 if isinstance(block, ast.With) and not any(
-                    isinstance(part, ast.Yield) for part in ast.walk(block)
+                    isinstance(part, ast.Yield) for part in descendants(block)
                 ):
                     blocks.append((block, file))
                 elif definition and definition.name not in names and index.resolve(node, file):
@@ -172,7 +173,7 @@ def _modules_run_by(flows: Flows, body: list[ast.stmt], file: File) -> set[Modul
     pending: list[tuple[ast.AST, File, bool]] = [(statement, file, True) for statement in body]
     seen: set[ast.AST] = set()
     for root, where, is_outer in pending:
-        for node in ast.walk(root):
+        for node in descendants(root):
             held: frozenset[Held] = frozenset()
             if isinstance(node, ast.Call) and not isinstance(flows.index.resolve(node.func, where), External):
                 is_apply = isinstance(node.func, ast.Attribute) and node.func.attr in (

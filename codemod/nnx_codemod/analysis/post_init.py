@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.flows import Flows
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import MODULE_API, stored_name
 
 NAME = "__post_init__"
@@ -32,15 +33,15 @@ def call_of_linens(cls: ModuleClass) -> list[ast.stmt]:
     method = cls.own_methods.get(NAME)
     if method is None or any(NAME in base.own_methods for base in cls.lineage[1:]):
         return []
-    statements = (node for node in ast.walk(method) if isinstance(node, ast.Expr))
+    statements = (node for node in descendants(method) if isinstance(node, ast.Expr))
     return [node for node in statements if ast.unparse(node) == f"super().{NAME}()"]
 
 
 def _stores(method: ast.FunctionDef) -> Iterator[tuple[str, ast.AST]]:
     """Each attribute that it sets, with the statement or call."""
-    for node in ast.walk(method):
+    for node in descendants(method):
         if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
-            for part in ast.walk(node):
+            for part in descendants(node):
                 if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store):
                     yield (part.attr if ast.unparse(part.value) == "self" else ""), node
         elif (
@@ -54,13 +55,13 @@ def _stores(method: ast.FunctionDef) -> Iterator[tuple[str, ast.AST]]:
 def _is_plain(cls: ModuleClass, flows: Flows) -> bool:
     method = cls.own_methods[NAME]
     for name, node in _stores(method):
-        steps = (part for part in ast.walk(node) if isinstance(part, ast.BinOp | ast.UnaryOp))
+        steps = (part for part in descendants(node) if isinstance(part, ast.BinOp | ast.UnaryOp))
         is_repeatable = not isinstance(node, ast.AugAssign) and f"self.{name}" not in {
-            ast.unparse(part) for step in steps for part in ast.walk(step)
+            ast.unparse(part) for step in steps for part in descendants(step)
         }
         if name not in cls.fields or stored_name(name) != name or not is_repeatable:
             return False
-    for node in ast.walk(method):
+    for node in descendants(method):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
             if node.attr not in cls.fields or node.attr in MODULE_API or stored_name(node.attr) != node.attr:
                 return False

@@ -21,6 +21,7 @@ from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.staging import Staged, stage
 from nnx_codemod.analysis.summary import Factory, Summary
 from nnx_codemod.analysis.symbols import Input
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId, Observed, Reason
 
 _MOST_ROUNDS = 8
@@ -219,7 +220,7 @@ class Project:
         """The module classes that a class mentions, or was seen to build."""
         names = (
             node
-            for node in ast.walk(cls.node)
+            for node in descendants(cls.node)
             if getattr(node, "id", getattr(node, "attr", "")) in self.classes.names
         )
         mentioned = {self.classes.of(node, cls.file) for node in names if isinstance(node, ast.expr)}

@@ -54,6 +54,7 @@ from nnx_codemod.analysis.values import (
     holds,
     members,
 )
+from nnx_codemod.project.nodes import child_nodes, descendants
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin, is_given
 
 WRAPPER = Library("nnx_runtime.LinenToNNX")
@@ -318,7 +319,7 @@ def _position_read_by(site: Site) -> str:
     for node in nodes:
         callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
         if not isinstance(node, ast.Raise | ast.Assert) and not _ONLY_SHOWS.search(callee):
-            nodes += ast.iter_child_nodes(node)
+            nodes += child_nodes(node)
     read = {
         ast.unparse(node)
         for node in nodes
@@ -371,7 +372,7 @@ def _without_lambda(site: Site, code: Sym) -> Sym:
     values = [KEY] * (site.kind == "param") + [code_of(argument.value) for argument in given[1:]]
     inner = [
         part
-        for part in ast.walk(node.body)
+        for part in descendants(node.body)
         if isinstance(part, ast.Lambda | ast.comprehension | ast.JoinedStr)
         or (isinstance(part, ast.Constant) and any(name in str(part.value) for name in names))
     ]
@@ -384,7 +385,7 @@ def _without_lambda(site: Site, code: Sym) -> Sym:
         or any(holds(a.value, Weight) for a in given)
     ):
         return code
-    uses = [part.id for part in ast.walk(node.body) if isinstance(part, ast.Name)]
+    uses = [part.id for part in descendants(node.body) if isinstance(part, ast.Name)]
     if site.kind == "param" and uses.count(names[0]) > 1:
         return code
     bound = dict(zip(names, values))

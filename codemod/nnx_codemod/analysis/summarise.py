@@ -54,6 +54,7 @@ from nnx_codemod.analysis.values import (
     holds,
     options,
 )
+from nnx_codemod.project.nodes import descendants
 
 if TYPE_CHECKING:
     from nnx_codemod.analysis.staging import Staged
@@ -152,10 +153,10 @@ def _merged_fields(cls: ModuleClass) -> frozenset[str]:
     reads = Counter(
         ast.unparse(n)
         for c in cls.lineage
-        for n in ast.walk(c.node)
+        for n in descendants(c.node)
         if isinstance(n, ast.Attribute) and n.attr in cls.fields and isinstance(n.ctx, ast.Load)
     )
-    calls = (node for node in ast.walk(found[0]) if isinstance(node, ast.Call) and len(node.args) == 3)
+    calls = (node for node in descendants(found[0]) if isinstance(node, ast.Call) and len(node.args) == 3)
     merges = [
         set(map(ast.unparse, c.args[1:]))
         for c in calls
@@ -203,12 +204,12 @@ def _possible_call_fields(staged: Staged) -> frozenset[str]:
     found = cls.method("__call__")
     if found is None or found[1] is not cls or len(cls.lineage) > 1:
         return frozenset()
-    inside = set(ast.walk(found[0]))
+    inside = set(descendants(found[0]))
     names = {node.id for node in inside if isinstance(node, ast.Name)} | {
         n.arg for n in inside if isinstance(n, ast.arg)
     }
     elsewhere = {
-        node.attr for node in ast.walk(cls.node) if isinstance(node, ast.Attribute) and node not in inside
+        node.attr for node in descendants(cls.node) if isinstance(node, ast.Attribute) and node not in inside
     }
     steps = {site.step: site for site in staged.sites if site.kind == "layer"}
     needed: set[str] = set()

@@ -146,11 +146,12 @@ def _files_with_look_ups(classes: Classes, converted: set[ModuleClass]) -> list[
     for path in index.paths_with(b"getattr(") if stems else ():
         raw = index.sources.raw(path)
         owners = {name.rpartition(b".")[2] for name in re.findall(rb"getattr\(\s*([\w.]+)", raw)}
-        aliases = (
-            {alias for stem, alias in re.findall(rb"(\w+) as (\w+)", raw) if stem in stems}
-            if b" as " in raw
-            else set()
-        )
+        aliases = {
+            alias
+            for stem in stems
+            if stem + b" as " in raw
+            for alias in re.findall(re.escape(stem) + rb" as (\w+)", raw)
+        }
         if owners & (stems | aliases) or (b"import_module" in raw and _uses_jax(raw)):
             paths.add(path)
     return index.files(path for path in sorted(paths) if _LOOK_UPS.search(index.sources.raw(path)))

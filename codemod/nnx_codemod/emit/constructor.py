@@ -16,6 +16,7 @@ from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.layout import Statement, flattened, lines_of
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.project.file import is_docstring
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import stored_name
 
 _CONTAINERS = re.compile(r"(?i)sequence|list|tuple|dict|mapping|iterable")
@@ -56,7 +57,7 @@ class Constructor:
                 else ast.unparse(spec.annotation)
             )
         index = self.cls.index
-        names = {node.id for node in ast.walk(spec.annotation) if isinstance(node, ast.Name)}
+        names = {node.id for node in descendants(spec.annotation) if isinstance(node, ast.Name)}
         is_shared = all(
             index.resolve_name(n, spec.file.scope) == index.resolve_name(n, self.cls.file.scope)
             for n in names

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from nnx_codemod.project.file import Binding, File
+from nnx_codemod.project.nodes import child_nodes, descendants
 
 _CHANGE_THINGS = ("pop", "popleft", "next", "send")
 
@@ -32,7 +33,7 @@ class Survivors:
                 if node not in self.replaced[node]:
                     continue
             yield node
-            pending += ast.iter_child_nodes(node)
+            pending += child_nodes(node)
 
     def reads(self, root: ast.AST) -> set[str]:
         names = {
@@ -47,7 +48,7 @@ class Survivors:
     def sweep(self, function: ast.FunctionDef, file: File) -> None:
         """Remove assignments to variables that were read before and no longer are."""
         read_before = {
-            n.id for n in ast.walk(function) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
+            n.id for n in descendants(function) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
         }
         local = file.scope_in(function).bindings
         candidates: dict[str, list[ast.stmt]] = defaultdict(list)
@@ -75,7 +76,7 @@ class Survivors:
                 inner = [*statement.body, *getattr(statement, "orelse", [])]
                 found |= self._emptied(inner)
                 gone = [s for s in inner if s in self.removed or s in found]
-                headers = [c for c in ast.iter_child_nodes(statement) if not isinstance(c, ast.stmt)]
+                headers = [c for c in child_nodes(statement) if not isinstance(c, ast.stmt)]
                 is_empty = all(s in gone or isinstance(s, ast.Pass | ast.Continue) for s in inner)
                 if (
                     gone
@@ -111,7 +112,7 @@ def _defined(statement: ast.stmt, local: dict[str, list[Binding]]) -> list[str]:
         targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
         if isinstance(statement, ast.Assign) and isinstance(targets[0], ast.Subscript) and len(targets) == 1:
             return _own_container(targets[0].value, local)
-        parts = [node for target in targets for node in ast.walk(target) if isinstance(node, ast.expr)]
+        parts = [node for target in targets for node in descendants(target) if isinstance(node, ast.expr)]
         is_plain = all(isinstance(part, ast.Name | ast.Tuple | ast.List | ast.Starred) for part in parts)
         names = [part.id for part in parts if isinstance(part, ast.Name)]
         is_callers = isinstance(statement, ast.AugAssign) and any(

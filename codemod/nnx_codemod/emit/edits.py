@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.project.file import File
+from nnx_codemod.project.nodes import child_nodes, descendants
 
 #: New text, or a function that makes it once the edits inside the span are known.
 Text = str | Callable[[], str]
@@ -112,11 +113,11 @@ class Edits:
         return self.text_between(0, len(self.file.text))
 
     def _end_of_header(self, statement: ast.FunctionDef | ast.For | ast.If) -> int:
-        parts = [c for c in ast.iter_child_nodes(statement) if not isinstance(c, ast.stmt)]
+        parts = [c for c in child_nodes(statement) if not isinstance(c, ast.stmt)]
         ends = [
             self.file.span(n)[1]
             for part in parts
-            for n in ast.walk(part)
+            for n in descendants(part)
             if isinstance(n, ast.expr | ast.arg)
         ]
         colon = _UP_TO_COLON.match(self.file.text, max([self.file.span(statement)[0], *ends]))

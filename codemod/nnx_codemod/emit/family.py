@@ -17,6 +17,7 @@ from nnx_codemod.emit.migration_data import MigrationData, sites_that_need_slots
 from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.emit.slots import Slots
 from nnx_codemod.project.file import File, is_docstring
+from nnx_codemod.project.nodes import child_nodes
 from nnx_codemod.rules.linen_names import RENAMED, linen_name
 
 _MODULE_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase")
@@ -79,7 +80,7 @@ def respell_linen(root: ast.AST, output: FileOutput) -> None:
             if not isinstance(file.statement_of(node), ast.ClassDef | ast.FunctionDef):
                 output.edits.touch(node)
         else:
-            pending += ast.iter_child_nodes(node)
+            pending += child_nodes(node)
 
 
 def _write_header(cls: ModuleClass, output: FileOutput) -> None:

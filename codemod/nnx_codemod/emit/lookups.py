@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from nnx_codemod.emit.output import Outputs
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
 from nnx_codemod.emit.slots import Slot, Slots, is_inline, is_unconditional
 from nnx_codemod.project.file import File
+from nnx_codemod.project.nodes import descendants
 
 _MOST_ZIPPED = 3
 
@@ -57,10 +59,13 @@ class Lookups:
             survivors.replaced[site.anchor] = [site.anchor] if site.is_late else list(kept)
 
     def local_name(self, function: ast.AST, *wishes: str) -> str:
-        taken = self._names.setdefault(
-            function, {getattr(n, "id", None) or getattr(n, "arg", None) or "" for n in ast.walk(function)}
-        )
-        name = next(w for w in (*wishes, *(f"{wishes[-1]}_{n}" for n in range(2, 999))) if w not in taken)
+        if function not in self._names:
+            self._names[function] = {
+                getattr(n, "id", None) or getattr(n, "arg", "") for n in descendants(function)
+            }
+        taken = self._names[function]
+        numbered = (f"{wishes[-1]}_{n}" for n in itertools.count(2))
+        name = next(wish for wish in itertools.chain(wishes, numbered) if wish not in taken)
         taken.add(name)
         return name
 
@@ -84,7 +89,7 @@ class Lookups:
                 and s.site.anchor_frame is level.frame
             ]
             assert isinstance(node, ast.For | ast.comprehension)
-            variables = {n.id for n in ast.walk(node.target) if isinstance(n, ast.Name)} - {_counter(node)}
+            variables = {n.id for n in descendants(node.target) if isinstance(n, ast.Name)} - {_counter(node)}
             owner = plan.file.parent(node) if isinstance(node, ast.comprehension) else plan.function
             is_fixed = level.loop is not None and not any(
                 isinstance(part, Query) for part in leaves(level.loop.iterable)
@@ -108,7 +113,7 @@ class Lookups:
             counter = _counter(node)
             stores = [
                 n
-                for n in ast.walk(node)
+                for n in descendants(node)
                 if isinstance(n, ast.Name) and n.id == counter and isinstance(n.ctx, ast.Store)
             ]
             plan.index = (
@@ -205,7 +210,7 @@ class Lookups:
             and edits.owns_its_lines(statement)
         ):
             self.survivors.removed.add(statement)
-            for node in ast.walk(site.anchor_frame.node) if is_attribute else ():
+            for node in descendants(site.anchor_frame.node) if is_attribute else ():
                 if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
                     if file.scope_of(node).lookup(name)[0].node is statement.targets[0]:  # type: ignore[attr-defined]
                         edits.replace(node, code)

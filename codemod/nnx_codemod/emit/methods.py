@@ -24,6 +24,7 @@ from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
 from nnx_codemod.emit.slots import Slots
 from nnx_codemod.project.file import File, is_docstring
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import MODULE_API, stored_name
 
 K = TypeVar("K", bound=ast.AST)
@@ -248,7 +249,7 @@ class MethodEditor:
         for method, cls in {
             found[0]: found[1] for s in flagged if (found := s.cls.method("__call__"))
         }.items():
-            output, inside = self.outputs[cls.file], set(ast.walk(method))
+            output, inside = self.outputs[cls.file], set(descendants(method))
             add_parameters(output, method, [f"{FLAG}=None"])
             if any(
                 f"**{NORM_OPTIONS}" in e.written for node, (e, _) in self.call_edits.items() if node in inside
@@ -321,7 +322,7 @@ class MethodEditor:
     def _edit_attributes(self, method: ast.FunctionDef, cls: ModuleClass) -> None:
         output = self.outputs[cls.file]
         related = [staged for staged in self.family if cls in staged.cls.lineage]
-        for node in ast.walk(method):
+        for node in descendants(method):
             if not isinstance(node, ast.Attribute) or getattr(node.value, "id", "") != "self":
                 continue
             if node.attr in FUNCTIONAL_API and is_functional(method):

@@ -19,6 +19,7 @@ from nnx_codemod.emit.family import write_family
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.project.file import File
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import Reason
 
 Failures = dict[ModuleClass, Reason]
@@ -44,7 +45,7 @@ def name_exports(everything: list[Staged]) -> None:
             attributes = (
                 node.attr
                 for cls in staged.cls.mro
-                for node in ast.walk(cls.node)
+                for node in descendants(cls.node)
                 if isinstance(node, ast.Attribute)
             )
             taken = {*staged.cls.fields, *attributes, *(other.name for other in staged.summary.outlets)}

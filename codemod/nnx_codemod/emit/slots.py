@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import keyword
 import re
 from collections import Counter, defaultdict
@@ -17,6 +18,7 @@ from nnx_codemod.analysis.sizing import is_exhaustive
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import Const, Text, all_of, constant, expanded
 from nnx_codemod.project.file import File
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import NNX_MODULE_API, stored_name
 
 _LONGEST_PREFIX = 12
@@ -90,7 +92,7 @@ class Slots:
         self._taken = set(NNX_MODULE_API) | {"linen_names", "linen_sizes", "linen_state", "linen_flags"}
         for cls in {member for staged in family for member in staged.cls.mro}:
             self._taken |= set(cls.file.scope_in(cls.node).bindings) | set(map(stored_name, cls.fields))
-            attributes = (node for node in ast.walk(cls.node) if isinstance(node, ast.Attribute))
+            attributes = (node for node in descendants(cls.node) if isinstance(node, ast.Attribute))
             self._taken |= {node.attr for node in attributes if getattr(node.value, "id", "") == "self"} - {
                 "param",
                 "variable",
@@ -124,9 +126,8 @@ class Slots:
         return sorted(staged.sites, key=lambda site: position.get(site.step, len(position)))
 
     def claim(self, *wishes: str) -> str:
-        name = next(
-            w for w in (*wishes, *(f"{wishes[-1]}_{n}" for n in range(2, 9999))) if w and w not in self._taken
-        )
+        numbered = (f"{wishes[-1]}_{n}" for n in itertools.count(2))
+        name = next(wish for wish in itertools.chain(wishes, numbered) if wish and wish not in self._taken)
         self._taken.add(name)
         return name
 

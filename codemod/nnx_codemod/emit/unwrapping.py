@@ -7,6 +7,7 @@ import re
 
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.project.nodes import descendants
 
 
 def unwrap(node: ast.expr, summary: Summary, output: FileOutput) -> bool:
@@ -35,7 +36,7 @@ def unwrap(node: ast.expr, summary: Summary, output: FileOutput) -> bool:
         return False
     owner = next((outer for outer in file.ancestors(wrapper) if isinstance(outer, ast.ClassDef)), file.tree)
     if "sizes" not in options and any(
-        getattr(part, "attr", "") in ("with_fields", "apply", "variables") for part in ast.walk(owner)
+        getattr(part, "attr", "") in ("with_fields", "apply", "variables") for part in descendants(owner)
     ):
         return False  # the class may rely on the wrapper
 

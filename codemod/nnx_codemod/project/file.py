@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from nnx_codemod.project.nodes import child_nodes
+
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 SCOPES = (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef, ast.Module)
@@ -79,17 +81,20 @@ class Scope:
         elif isinstance(node, ast.ClassDef | ast.Module):
             pending = list(node.body)
         else:
-            pending = list(ast.iter_child_nodes(node))
+            pending = list(child_nodes(node))
         pending.reverse()
         outer: list[str] = []
         while pending:
             node = pending.pop()
+            if isinstance(node, ast.expr) and not isinstance(getattr(node, "ctx", None), ast.Store):
+                if not self.file.has_walrus:
+                    continue
             if name := _bound_name(node):
                 found[name].append(Binding(node, self))
             elif isinstance(node, ast.Global | ast.Nonlocal):
                 outer += node.names
             if not isinstance(node, SCOPES):
-                pending.extend(reversed(list(ast.iter_child_nodes(node))))
+                pending.extend(reversed(list(child_nodes(node))))
         return {name: places for name, places in found.items() if name not in outer}
 
     def lookup(self, name: str) -> list[Binding]:
@@ -124,6 +129,10 @@ class File:
 
     def __repr__(self) -> str:
         return f"File({self.path.name})"
+
+    @cached_property
+    def has_walrus(self) -> bool:
+        return ":=" in self.text
 
     @cached_property
     def lines(self) -> list[str]:
@@ -203,7 +212,7 @@ class File:
                 mentions[node.attr].append(node)
             elif isinstance(node, ast.ClassDef):
                 classes.append(node)
-            for child in ast.iter_child_nodes(node):
+            for child in child_nodes(node):
                 parents[child] = node
                 pending.append(child)
         return parents, dict(mentions), sorted(classes, key=lambda node: node.lineno)

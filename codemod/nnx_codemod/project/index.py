@@ -54,6 +54,8 @@ class Index:
         self._errors: dict[Path, FileError] = {}
         self._members: dict[tuple[Path, str], Target] = {}
         self._resolved: dict[ast.expr, Target] = {}
+        #: By its first binding, since a function may assign one name hundreds of times.
+        self._locals: dict[ast.AST, Target] = {}
         self._searches: dict[bytes, list[Path]] = {}
 
     @property
@@ -110,7 +112,11 @@ class Index:
 
     def resolve_name(self, name: str, scope: Scope) -> Target:
         if bindings := scope.lookup(name):
-            return self._follow(bindings)
+            if not isinstance(bindings[0].scope.node, ast.FunctionDef):
+                return self._follow(bindings)
+            if bindings[0].node not in self._locals:
+                self._locals[bindings[0].node] = self._follow(bindings)
+            return self._locals[bindings[0].node]
         if target := self._star_imported(name, scope.file):
             return target
         return External(name) if hasattr(builtins, name) else None

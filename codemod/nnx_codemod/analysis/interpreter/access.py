@@ -47,6 +47,7 @@ from nnx_codemod.analysis.values import (
     holds,
     with_code,
 )
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.linen_names import MODULE_API, NNX_MODULE_API, canonical
 
@@ -141,7 +142,7 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
 
 def own_code(m: Machine, name: str, function: ast.FunctionDef) -> Sym:
     """`self.name` for a method, which must run after the attributes that it reads have been set."""
-    read = {f"self.{node.attr}" for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+    read = {f"self.{node.attr}" for node in descendants(function) if isinstance(node, ast.Attribute)}
     earlier = [code for key, value in m.attributes.items() if key in read and (code := code_of(value))]
     return needing(text(SELF, f".{name}"), *earlier)
 

@@ -45,6 +45,7 @@ from nnx_codemod.analysis.values import (
     options,
 )
 from nnx_codemod.project.index import External
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules import arrays
 
 EVAL_SHAPE = Library("jax.eval_shape")
@@ -83,7 +84,7 @@ def holds_modules(m: Machine, name: str) -> bool:
         return True
     spec = m.cls.fields[name]
     mentioned = (
-        [part for part in ast.walk(spec.annotation) if isinstance(part, ast.Name | ast.Attribute)]
+        [part for part in descendants(spec.annotation) if isinstance(part, ast.Name | ast.Attribute)]
         if spec.annotation
         else []
     )

@@ -50,6 +50,7 @@ from nnx_codemod.analysis.values import (
     map_sizes,
     options,
 )
+from nnx_codemod.project.nodes import descendants
 
 Finish = Callable[[Value], Value]
 
@@ -277,7 +278,7 @@ def _same_rank(left: Shape, right: Shape) -> bool:
 
 def changes_in(nodes: list[ast.AST]) -> Changes:
     changes = Changes(set(), set(), set())
-    for node in (part for root in nodes for part in ast.walk(root)):
+    for node in (part for root in nodes for part in descendants(root)):
         if isinstance(node, ast.AugAssign):
             changes.grown.add(variable_name(node.target) or "")
         elif isinstance(node, ast.Assign):

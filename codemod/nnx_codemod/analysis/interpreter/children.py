@@ -9,7 +9,7 @@ from nnx_codemod.analysis.geometry import rank, resized, root_of, unknown_shape
 from nnx_codemod.analysis.interpreter import access, callables, names, sequences
 from nnx_codemod.analysis.interpreter.branches import given, join, narrowed, over
 from nnx_codemod.analysis.interpreter.construction import is_size_field
-from nnx_codemod.analysis.interpreter.dtypes import dtype_of
+from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Export, Site, Use
 from nnx_codemod.analysis.spans import blurred, chain, rank_key
@@ -57,6 +57,7 @@ from nnx_codemod.analysis.values import (
     holds,
 )
 from nnx_codemod.project.file import defaults
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.linen_names import linen_name
 
@@ -185,7 +186,7 @@ class _Binding:
         if isinstance(value, Input):
             return self.actual(value)
         if isinstance(value, Array):
-            dtype = value.dtype and self.sym(value.dtype)
+            dtype = value.dtype and promoted(*map(self.sym, promoted_parts(value.dtype)))
             return Array(self.shape(value.shape), dtype=None if dtype is None or is_unknown(dtype) else dtype)
         if isinstance(value, Choice):
             test = self.sym(value.test)
@@ -304,7 +305,7 @@ class _Binding:
         spec = self.summary.cls.fields.get(name)
         if spec is None or spec.default is None or self.site.arguments.is_open or self.site.factory:
             return Unknown()
-        is_literal = not any(isinstance(part, ast.Call | ast.Lambda) for part in ast.walk(spec.default))
+        is_literal = not any(isinstance(part, ast.Call | ast.Lambda) for part in descendants(spec.default))
         return (names.default_code(self.m, spec.default, spec.file) if is_literal else None) or Unknown()
 
     def _outlet(self, outlet: Outlet) -> Sym:

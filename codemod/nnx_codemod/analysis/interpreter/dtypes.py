@@ -35,9 +35,12 @@ def promoted(*dtypes: Sym | None) -> Sym | None:
     for dtype in dtypes:
         if dtype is None:
             return None
-        is_nested = isinstance(dtype, Op) and dtype.name == "result_type"
-        parts |= dict.fromkeys(dtype.parts if is_nested else [dtype])
+        parts |= dict.fromkeys(promoted_parts(dtype))
     return Op("result_type", tuple(parts)) if len(parts) > 1 else next(iter(parts), None)
+
+
+def promoted_parts(dtype: Sym) -> tuple[Sym, ...]:
+    return dtype.parts if isinstance(dtype, Op) and dtype.name == "result_type" else (dtype,)
 
 
 def read(m: Machine, dtype: Sym, node: ast.Attribute) -> Sym | None:

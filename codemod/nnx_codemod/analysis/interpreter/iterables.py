@@ -30,6 +30,7 @@ from nnx_codemod.analysis.values import (
     code_of,
     holds,
 )
+from nnx_codemod.project.nodes import descendants
 
 #: Passed to a body whose loop has already given the targets their values.
 BOUND = Opaque()
@@ -104,7 +105,7 @@ def loop_to_fuse(
     )
     indexed = [
         held
-        for part in ast.walk(m.file.parent(node) or node if isinstance(node, ast.comprehension) else node)
+        for part in descendants(m.file.parent(node) or node if isinstance(node, ast.comprehension) else node)
         if isinstance(part, ast.Subscript)
         and counter
         and variable_name(part.slice) == (variable_name(counter) or 0)

@@ -50,6 +50,7 @@ from nnx_codemod.analysis.values import (
     with_code,
 )
 from nnx_codemod.project.index import Definition, External
+from nnx_codemod.project.nodes import descendants
 
 Body = Callable[[Value], None]
 
@@ -61,7 +62,7 @@ def assigned_names(node: ast.AST) -> set[str]:
 
 def may_build(m: Machine, node: ast.AST) -> bool:
     """Whether this code may make or call a layer, as far as its syntax shows."""
-    for part in ast.walk(node):
+    for part in descendants(node):
         if isinstance(part, ast.Call) and not isinstance(
             m.index.resolve(part.func, m.file), External | Definition
         ):
@@ -81,7 +82,7 @@ def may_build(m: Machine, node: ast.AST) -> bool:
 
 def run_verbatim(m: Machine, node: ast.stmt) -> bool:
     """Copy a compound statement of plain Python into `__init__` as it is."""
-    if any(isinstance(part, ast.Return) for part in ast.walk(node)):
+    if any(isinstance(part, ast.Return) for part in descendants(node)):
         return False
     variables = {name: Var(name) for name in sorted(assigned_names(node))}
     code = quoted_code(m, node, variables)
@@ -135,7 +136,7 @@ def comprehension(m: Machine, node: ast.ListComp | ast.GeneratorExp | ast.DictCo
     hidden = {
         t.id: m.locals.get(t.id)
         for g in node.generators
-        for t in ast.walk(g.target)
+        for t in descendants(g.target)
         if isinstance(t, ast.Name)
     }
     targets = m.statement.targets if isinstance(m.statement, ast.Assign) and m.statement.value is node else []
@@ -259,7 +260,7 @@ def _has_early_end(node: ast.AST) -> bool:
         if isinstance(part, ast.Break | ast.Return):
             return True
         if isinstance(part, ast.For | ast.While):
-            pending += [inner for inner in ast.walk(part) if isinstance(inner, ast.Return)]
+            pending += [inner for inner in descendants(part) if isinstance(inner, ast.Return)]
         elif isinstance(part, ast.stmt | ast.ExceptHandler | ast.match_case) and not isinstance(
             part, ast.FunctionDef
         ):
@@ -287,7 +288,7 @@ def _new_loop(
 def _repeat(
     m: Machine, node: ast.AST, target: ast.expr, value: Value, code: Sym, body: Body, changes: Changes
 ) -> None:
-    names = [part for part in ast.walk(target) if isinstance(part, ast.Name)]
+    names = [part for part in descendants(target) if isinstance(part, ast.Name)]
     variables = {part: Var(part.id) for part in names}
     written = variables.get(target) if isinstance(target, ast.Name) else None
     pattern = spliced(m.file, target, variables.items())

@@ -49,6 +49,7 @@ from nnx_codemod.analysis.values import (
     options,
 )
 from nnx_codemod.project.index import Package
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import MODULE_API
 
 #: Stands for one level of indentation in an edit of several lines.
@@ -61,7 +62,7 @@ _STREAM_METHODS = frozenset(
 def uses_scope(node: ast.AST) -> bool:
     return any(
         isinstance(part, ast.Attribute) and part.attr in MODULE_API and variable_name(part)
-        for part in ast.walk(node)
+        for part in descendants(node)
     )
 
 
@@ -71,7 +72,7 @@ def needs_module(
     """Whether a method may build layers, use Linen's scope or set attributes, so that it is not plain Python."""
     if uses_scope(node) or m.flows.builds_layers(node, owner.file):
         return True
-    for part in ast.walk(node):
+    for part in descendants(node):
         if isinstance(part, ast.Attribute) and variable_name(part):
             found = m.cls.method(part.attr)
             if isinstance(part.ctx, ast.Store):
@@ -292,7 +293,7 @@ def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     collection, statement = variable_access.constant_string(
         m, given.get("col"), "collection of `sow`", node
     ), m.file.parent(node)
-    inner = [part for arg in node.args[1:] for part in ast.walk(arg) if isinstance(part, ast.Call)]
+    inner = [part for arg in node.args[1:] for part in descendants(arg) if isinstance(part, ast.Call)]
     has_effects = any(
         not m.index.external_name(c.func, m.file) and "self" in ast.unparse(c.func) for c in inner
     )

@@ -38,6 +38,7 @@ from nnx_codemod.analysis.values import (
 )
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Binding, Definition, External, Package, Target
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import RENAMED, linen_name
 
 #: Libraries whose functions and objects are known not to build Linen modules.
@@ -189,7 +190,9 @@ def may_be_none(m: Machine, value: Value) -> bool:
 
 def default_code(m: Machine, node: ast.expr, file: File) -> Sym | None:
     """A field's default as a parameter's default. Any module in it stays a Linen one."""
-    if not any(isinstance(part, ast.Call) and m.flows.classes.of(part.func, file) for part in ast.walk(node)):
+    if not any(
+        isinstance(part, ast.Call) and m.flows.classes.of(part.func, file) for part in descendants(node)
+    ):
         if not any(held.kind == "instance" for held in m.flows.of(node, file)):
             return code_of(outside_methods(m, node, file))
     outer, m.frame = m.frame, Frame(node, file, caller=m.frame)

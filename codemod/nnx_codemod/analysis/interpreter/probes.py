@@ -58,6 +58,7 @@ from nnx_codemod.analysis.values import (
     holds,
     options,
 )
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import is_given
@@ -177,7 +178,7 @@ def _struct(m: Machine, value: Value, node: ast.expr | None) -> Sym:
     if node is None or isinstance(node, ast.Name):
         return _from_sizes(m, value)
     if isinstance(value, Array):
-        for part in ast.walk(node):  # a step that keeps the shape needs no probe
+        for part in descendants(node):  # a step that keeps the shape needs no probe
             other = m.values.get(part)
             if (
                 isinstance(part, ast.Name)
@@ -202,7 +203,7 @@ def _is_key(m: Machine, source: Input) -> bool:
     if not _KEY_WORDS.search(source.name):
         return False
     method = m.cls.method(source.method)
-    negations = (node for node in ast.walk(method[0]) if isinstance(node, ast.UnaryOp)) if method else ()
+    negations = (node for node in descendants(method[0]) if isinstance(node, ast.UnaryOp)) if method else ()
     return not any(getattr(node.operand, "id", "") == source.name for node in negations)
 
 

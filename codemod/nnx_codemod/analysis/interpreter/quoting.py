@@ -11,6 +11,7 @@ from nnx_codemod.analysis.symbols import ATOM, LOOSE, SELF, Const, Field, Op, Sy
 from nnx_codemod.analysis.values import Argument, code_of
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.project.file import SCOPES, File
+from nnx_codemod.project.nodes import child_nodes, descendants
 
 
 def spliced(file: File, node: ast.AST, holes: Iterable[tuple[ast.AST, Sym]]) -> Text:
@@ -74,7 +75,7 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
     pending: list[ast.AST] = [node]
     inner = {
         getattr(n, "arg", None) or getattr(n, "id", None)
-        for n in ast.walk(node)
+        for n in descendants(node)
         if isinstance(n, ast.arg) or isinstance(getattr(n, "ctx", None), ast.Store)
     }
 
@@ -86,7 +87,7 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
         root = _root_of_reference(part)
         if root is None or _is_bound_within(m.file, root, node):
             skipped = (getattr(part, "annotation", None), getattr(part, "returns", None))
-            pending += (child for child in ast.iter_child_nodes(part) if child not in skipped)
+            pending += (child for child in child_nodes(part) if child not in skipped)
             continue
         assert isinstance(part, ast.expr)
         name = ast.unparse(part) if root.id == "self" else root.id
@@ -120,7 +121,7 @@ def _is_where_ast_says(file: File, node: ast.AST) -> bool:
 def _root_of_reference(node: ast.AST) -> ast.Name | None:
     """The name at the start of `a`, `a.b.c` or `a.shape[0]`."""
     if isinstance(node, ast.Subscript) and getattr(node.value, "attr", "") == "shape":
-        if not any(isinstance(part, ast.Name) for part in ast.walk(node.slice)):
+        if not any(isinstance(part, ast.Name) for part in descendants(node.slice)):
             node = node.value
     while isinstance(node, ast.Attribute):
         node = node.value
@@ -135,7 +136,7 @@ def _is_bound_within(file: File, name: ast.Name, root: ast.AST) -> bool:
 
 def argument(m: Machine, node: ast.expr, value: Value) -> Argument:
     """A value with what is needed to repeat its expression elsewhere in the method."""
-    names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} - {"self"}
+    names = {part.id for part in descendants(node) if isinstance(part, ast.Name)} - {"self"}
     seen = tuple((name, held) for name in names if (held := m.lookup(name)) is not None)
     return Argument(value, node, m.frame, seen)
 

@@ -10,6 +10,7 @@ from nnx_codemod.analysis.site import Site, Source
 from nnx_codemod.analysis.symbols import Library, Op, Sym, Value, call, text
 from nnx_codemod.analysis.values import Opaque, Seq, as_size
 from nnx_codemod.project.file import File
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import linen_name
 
 #: How many arrays each cell's carry has.
@@ -102,7 +103,7 @@ def _cell_asked(m: Machine, node: ast.Call) -> ast.Call | None:
         or any(isinstance(a, ast.Starred) for a in arguments)
     ):
         return None
-    calls = [part for argument in arguments for part in ast.walk(argument) if isinstance(part, ast.Call)]
+    calls = [part for argument in arguments for part in descendants(argument) if isinstance(part, ast.Call)]
     return cell if all(m.index.external_name(part.func, m.file) for part in calls) else None
 
 
@@ -111,7 +112,7 @@ def _only_use(file: File, statement: ast.Assign) -> ast.Call | None:
     target, body = statement.targets[0], getattr(file.parent(statement), "body", [])
     if len(statement.targets) > 1 or not isinstance(target, ast.Name) or statement not in body[:-1]:
         return None
-    names = (node for node in ast.walk(file.scope_of(target).node) if isinstance(node, ast.Name))
+    names = (node for node in descendants(file.scope_of(target).node) if isinstance(node, ast.Name))
     uses = [node for node in names if node.id == target.id and node is not target]
     if len(uses) != 1 or file.statement_of(uses[0]) is not body[body.index(statement) + 1]:
         return None
