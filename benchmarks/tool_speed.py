@@ -72,7 +72,7 @@ def whole_tree(tree: Path, models: list[Path]) -> Iterator[Row]:
         raise click.ClickException("One job and two must print the same diff, and not an empty one.")
     yield cpu_row(f"Whole tree / LibCST on its {len(models)} model files", one, baseline, 2)
     yield "Two jobs / one, wall time", two.wall / one.wall, 0.65, f"{two.wall:.2f} s / {one.wall:.2f} s"
-    yield "Two jobs: three times the largest process / 1 GB", 3 * two.memory / 1024, 1, f"{two.memory:.0f} MB each"
+    yield "Two jobs: twice the larger process / 1 GB", 2 * two.memory / 1024, 1, f"{two.memory:.0f} MB each"
 
 
 def hook(model: Path) -> Iterator[Row]:

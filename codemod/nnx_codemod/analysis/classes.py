@@ -15,6 +15,8 @@ from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId
 from nnx_codemod.rules.linen_names import MODULE_CLASSES, linen_name, stored_name
 
+_COMPACT = re.compile(rb"@[\w.]*compact\b")
+
 
 @dataclass(frozen=True)
 class FieldSpec:
@@ -344,4 +346,4 @@ def merge(groups: dict[ModuleClass, list[ModuleClass]], first: ModuleClass, seco
 
 
 def _mentions_linen(raw: bytes) -> bool:
-    return b"class " in raw and (b"linen" in raw or (b"Module" in raw and b"compact" in raw))
+    return b"class " in raw and (b"linen" in raw or (b"compact" in raw and bool(_COMPACT.search(raw))))

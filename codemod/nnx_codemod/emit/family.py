@@ -203,7 +203,9 @@ def _last_line(node: ast.ClassDef, file: File) -> int:
 
 
 def _is_placeholder(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Pass) or ast.unparse(statement) == "..."
+    return isinstance(statement, ast.Pass) or (
+        isinstance(statement, ast.Expr) and ast.unparse(statement) == "..."
+    )
 
 
 def _declarations(cls: ModuleClass) -> set[ast.stmt]:

@@ -6,6 +6,7 @@ import ast
 import re
 import sys
 from collections.abc import Iterable
+from functools import cached_property
 
 from nnx_codemod.emit.edits import Edits
 from nnx_codemod.project.file import File, is_docstring
@@ -36,18 +37,22 @@ class Imports:
         return self._spellings[dotted]
 
     def existing(self, dotted: str) -> str | None:
-        best = None
-        for name, bindings in self._file.scope.bindings.items():
-            if not isinstance(bindings[0].node, ast.alias) or not self._is_reliable(name, bindings[0].node):
-                continue
-            target = self._index.resolve_name(name, self._file.scope)
-            if isinstance(target, External) and f"{dotted}.".startswith(f"{target.name}."):
-                # `import flax` does not load `flax.nnx`.
-                if target.name != "flax" and (best is None or len(target.name) > len(best[1])):
-                    best = (name, target.name)
+        matches = (pair for pair in self._libraries if f"{dotted}.".startswith(f"{pair[1]}."))
+        best = max(matches, key=lambda pair: len(pair[1]), default=None)
         if best and (best[1] != "jax" or not dotted.startswith("jax.numpy")):
             return best[0] + dotted.removeprefix(best[1])
         return None
+
+    @cached_property
+    def _libraries(self) -> list[tuple[str, str]]:
+        """The file's names for things outside the project, each with its dotted name."""
+        found = []
+        for name, bindings in self._file.scope.bindings.items():
+            if isinstance(bindings[0].node, ast.alias) and self._is_reliable(name, bindings[0].node):
+                target = self._index.resolve_name(name, self._file.scope)
+                if isinstance(target, External) and target.name != "flax":  # which does not load `flax.nnx`
+                    found.append((name, target.name))
+        return found
 
     def _is_reliable(self, name: str, alias: ast.alias) -> bool:
         tests = [ast.unparse(node.test) for node in self._file.ancestors(alias) if isinstance(node, ast.If)]
@@ -166,9 +171,9 @@ class _Tidier:
     def _is_imported_elsewhere(self, name: str) -> bool:
         """Whether another file may get `name` through this one."""
         stem = re.escape(self.file.path.stem)
-        route = re.compile(
-            rf"\b{stem}\.{name}\b|\b{stem} import (\*|\([^)]*\b{name}\b|[^\n]*\b{name}\b)".encode()
-        )
+        # It starts with a literal, which `re` finds many times faster than a word boundary.
+        uses = rf"\.{name}\b| import (\*|\([^)]*\b{name}\b|[^\n]*\b{name}\b)"
+        route = re.compile(rf"{stem}(?<!\w{stem})({uses})".encode())
         needle, sources = self.file.path.stem.encode(), self.index.sources
         others = (sources.raw(path) for path in self.index.paths_with(needle) if path != self.file.path)
         return any(route.search(raw) and re.search(rf"\b{name}\b".encode(), raw) for raw in others)

@@ -18,6 +18,7 @@ from nnx_codemod.report.model import FileError
 from nnx_codemod.rules.linen_names import LINEN_NAMES, canonical
 
 # These are known by what they do, even when a copy lies in the project.
+_TORCH_NN = re.compile(rb"(?m)^(from torch import (\w+, )*nn\b|import torch\.nn as nn\b)")
 _LIBRARIES = frozenset({"flax", "jax", "numpy", "einops", "optax", "nnx_runtime"})
 
 
@@ -73,7 +74,7 @@ class Index:
         return self._files[path]
 
     def paths_mentioning(self, names: Collection[str]) -> list[Path]:
-        """The files whose text holds one of these identifiers."""
+        """The files whose text holds one of these identifiers, other than as a member of PyTorch's `nn`."""
         # Non-ASCII names may be in any encoding, so their ASCII parts stand for them.
         words = {max(re.split(r"[^\x00-\x7f]", name), key=len).encode() for name in names}
         if not words:
@@ -84,8 +85,10 @@ class Index:
         found = []
         for path in self.sources.paths:
             raw = self.sources.raw(path)
-            if (len(stems) > 30 or any(stem in raw for stem in stems)) and pattern.search(raw):
-                found.append(path)
+            if (len(stems) > 30 or any(stem in raw for stem in stems)) and (first := pattern.search(raw)):
+                matches = pattern.finditer(raw, first.start())
+                if not (_TORCH_NN.search(raw) and all(raw.endswith(b"nn.", 0, m.start()) for m in matches)):
+                    found.append(path)
         return found
 
     def paths_with(self, needle: bytes) -> list[Path]:

@@ -8,6 +8,7 @@ import itertools
 import sys
 import warnings
 
+from nnx_codemod.project.nodes import child_nodes
 from nnx_codemod.project.sources import SourceError
 
 MAX_DEPTH = 500
@@ -84,7 +85,7 @@ def _check_depth(tree: ast.Module, text: str) -> None:
     level: list[ast.AST] = [tree]
     for remaining in range(MAX_DEPTH, -1, -1):
         # Each level takes a character, so short nodes, which are nearly all, need no visit.
-        level = [child for node in level if length(node) >= remaining for child in ast.iter_child_nodes(node)]
+        level = [child for node in level if length(node) >= remaining for child in child_nodes(node)]
         if not level:
             return
     raise SourceError(_TOO_DEEP)
