@@ -15,6 +15,8 @@ from nnx_codemod.analysis.stored_data import declared_sizes, table
 from nnx_codemod.analysis.summarise import summarise_run
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import Field, is_unknown, walk
+from nnx_codemod.project.nodes import descendants
+from nnx_codemod.rules.linen_names import BUILT_IN_COLLECTIONS
 
 _LONG = 3
 
@@ -47,9 +49,27 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
     flags = {name: str(question) for name, question in table(cls, "linen_flags").items()}
     summary.sows |= any(name.startswith("collect_") for name in flags)
     summary.collections |= set(map(str, table(cls, "linen_state").values()))
+    summary.collections |= _own_collections(found[0], found[1])
     summary.is_eager &= not table(cls, "linen_state")
     summary.draws_keys |= ".fork()" in ast.unparse(found[0])
     return summary
+
+
+def _own_collections(constructor: ast.FunctionDef, owner: ModuleClass) -> set[str]:
+    """Those of the variables that `__init__` makes itself, other than parameters."""
+    built_in = {f"flax.nnx.{kind}": collection for collection, kind in BUILT_IN_COLLECTIONS.items()}
+    found = set()
+    for call in (node for node in descendants(constructor) if isinstance(node, ast.Call)):
+        made = getattr(owner.index.resolve(call.func, owner.file), "value", None)
+        if (
+            isinstance(made, ast.Call)
+            and ast.unparse(made.func).endswith("variable_type_from_name")
+            and made.args
+        ):
+            found.add(str(getattr(made.args[0], "value", "")))
+        elif collection := built_in.get(owner.index.external_name(call.func, owner.file)):
+            found.add(collection)
+    return found
 
 
 def _bare(cls: ModuleClass) -> Summary:

@@ -56,14 +56,14 @@ from nnx_codemod.analysis.values import (
 )
 from nnx_codemod.project.nodes import child_nodes, descendants
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin, is_given
+from nnx_codemod.rules.linen_names import BUILT_IN_COLLECTIONS
 
 WRAPPER = Library("nnx_runtime.LinenToNNX")
 _ONLY_SHOWS = re.compile(r"^print$|^log\w*\.|^warnings\.|\.debug\.|\.named_scope$")
-_BUILT_IN_COLLECTIONS = {"batch_stats": "BatchStat", "cache": "Cache", "intermediates": "Intermediate"}
 
 
 def variable_type(collection: str) -> Sym:
-    known = _BUILT_IN_COLLECTIONS.get(collection)
+    known = BUILT_IN_COLLECTIONS.get(collection)
     return Library(f"flax.nnx.{known}" if known else f"<collection>.{collection}")
 
 

@@ -55,6 +55,7 @@ PRECEDENCE |= {"is not": PRECEDENCE["is"], "not in": PRECEDENCE["in"]}
 _FUNCTIONS = {"prod": "math.prod", "result_type": "jax.numpy.result_type"}
 _PREFIXES = {"not": "not ", "neg": "-", "pos": "+", "~": "~"}
 _OPENS = re.compile(r"([(\[{,:]|[^=!<>]=|^=|\breturn|\braise)(\s|#[^\n]*\n)*$")
+_ADAPTS = re.compile(r"\bNNXToLinen(\.of)?\(\s*$")
 _CLOSES = re.compile(r"\s*([)\]},#]|$|for\s)|[ \t]*\n|: ")
 
 _LOOSE_NODES = (ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.UnaryOp, ast.Lambda)
@@ -149,25 +150,22 @@ class Renderer:
         ]
         if len(pieces) == 1 and isinstance(pieces[0], Sym):
             return self.render(settled(pieces[0]))
-        if (
-            len(pieces) > 2
-            and isinstance(first := pieces[0], Sym)
-            and isinstance(cls := settled(first), ClassCode)
-        ):
-            if self.output.is_nnx(cls.cls) and isinstance(pieces[1], str) and pieces[1].startswith("("):
-                rest = self._text(Text(tuple(pieces[1:])))[0][1:]
-                return (
-                    f"{self.output.adapter}({self(cls.spelling)}{'' if rest.strip() == ')' else ', '}{rest}",
-                    ATOM,
-                )
-            if isinstance(pieces[1], str) and pieces[1].startswith("."):
-                pieces[0] = cls.spelling
         code = ""
         for position, piece in enumerate(pieces):
             if isinstance(piece, str):
                 code += piece.replace(INDENT, self.output.formatter.unit)
                 continue
             after = pieces[position + 1] if position + 1 < len(pieces) else ""
+            if isinstance(cls := settled(piece), ClassCode) and isinstance(after, str):
+                if after.startswith(".") or _ADAPTS.search(code[-200:]):
+                    piece = cls.spelling
+                elif after.startswith("(") and self.output.is_nnx(cls.cls):
+                    code += f"{self.output.adapter}({self(cls.spelling)}"
+                    is_empty = after[1:].lstrip().startswith(")") or (
+                        after == "(" and pieces[position + 2] == ")"
+                    )
+                    pieces[position + 1] = after[1:] if is_empty else f", {after[1:]}"
+                    continue
             is_free = (
                 (not code or _OPENS.search(code[-200:]))
                 and isinstance(after, str)

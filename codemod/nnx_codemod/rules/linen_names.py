@@ -79,6 +79,9 @@ MODULE_API = frozenset(
 #: Attributes of `nnx.Module` that a field, layer or method must not hide.
 NNX_MODULE_API = frozenset("train eval sow perturb set_attributes iter_modules iter_children".split())
 
+#: The collections that have a variable type of their own in NNX.
+BUILT_IN_COLLECTIONS = {"batch_stats": "BatchStat", "cache": "Cache", "intermediates": "Intermediate"}
+
 
 def canonical(dotted: str) -> str:
     """One spelling for each thing: `flax.linen.linear.Dense` is `flax.linen.Dense`."""

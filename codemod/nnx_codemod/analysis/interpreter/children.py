@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from nnx_codemod.analysis.dependencies import written
 from nnx_codemod.analysis.geometry import rank, resized, root_of, unknown_shape
 from nnx_codemod.analysis.interpreter import access, callables, names, sequences
 from nnx_codemod.analysis.interpreter.branches import given, join, narrowed, over
@@ -326,7 +327,7 @@ class _Binding:
             for p in walk(closed)
         )
         is_good = not is_unknown(closed) and not is_foreign
-        is_short = sum(1 for _ in walk(closed)) <= _LONGEST_CLOSED_FORM
+        is_short = sum(1 for _ in written(closed)) <= _LONGEST_CLOSED_FORM
         if outlet.inner is not None and not (is_good and is_short) and not self.site.real.lazy:
             return Export(self.site.ref, self.site.real, outlet, closed if is_good else Unknown())
         return Unknown() if is_foreign else closed

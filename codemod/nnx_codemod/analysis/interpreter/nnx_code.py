@@ -43,6 +43,8 @@ def call_nnx(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Val
         if isinstance(values[0], Layer):
             values[0].site.wrap("child-is-linen", "an earlier run left it so")
         return values[0]
+    if name in ("jax.eval_shape", "flax.nnx.eval_shape"):
+        return Opaque()  # the methods show the same step
     if name == "flax.nnx.Param" and m.in_setup:
         return _parameter(m, node)
     if name in ("flax.nnx.scan", "flax.nnx.vmap"):

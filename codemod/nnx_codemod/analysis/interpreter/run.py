@@ -11,6 +11,7 @@ from nnx_codemod.analysis.eligibility import is_functional
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.interpreter import calls, expressions, functions, lifts, probes, statements
 from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
+from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.program import Line
 from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.analysis.stored_data import declared_sizes
@@ -49,7 +50,9 @@ def interpret(cls: ModuleClass, context: Context, *, probing: bool = False) -> I
         try:
             return _run(Interpreter(cls, context, probing=probing, factories=factories))
         except FoundFactory as found:
-            assert found.node not in factories
+            if found.node in factories:
+                message = f"{quoted(found.node.func)} gives a layer in a way that cannot be followed"
+                raise Unsupported("unusual-code", message, cls.node, cls.file) from None
             factories |= {found.node}
 
 
