@@ -42,7 +42,8 @@ GROUPS = [
     (
         "Lifted transforms",
         "Round a class, they get their NNX form where that is exact, and are otherwise held in `LinenToNNX`\n"
-        "(`lifted-transform`). Round a function or method, they keep the class in Linen (`linen-transform`).",
+        "(`lifted-transform`). Round a function or method, they keep the class in Linen (`linen-transform`), except that\n"
+        "`scan` on a method whose steps share their weights becomes `nnx.scan`.",
         names.LIFTS,
     ),
     (

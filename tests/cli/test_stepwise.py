@@ -32,6 +32,7 @@ def run_program(folder):
         ("vision", [["ConvNorm"], ["Residual"], ["ResNet"]]),
         ("language", [["FeedForward"], ["Layer"], ["Trunk", "TiedModel"]]),
         ("agents", [["MLP"], ["Critic"], ["Agent"]]),
+        ("factories", [["Unit"], ["Flatten"], ["Net"]]),
     ],
 )
 def test_each_step_works_and_the_last_gives_the_code_of_one_full_run(project, name, order):

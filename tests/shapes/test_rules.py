@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nnx_codemod.analysis.symbols import is_unknown
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import RULES
 from tests.shapes.cases import AT_ANY_RANK, AT_KNOWN_RANK, HARD, STEPS

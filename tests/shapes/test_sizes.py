@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.geometry import spatial
 from nnx_codemod.analysis.symbols import (
     FALSE,
@@ -18,7 +19,6 @@ from nnx_codemod.analysis.symbols import (
     Unknown,
     Var,
     constant,
-    is_unknown,
 )
 from nnx_codemod.analysis.values import Array, Each, Rest, Seq
 from tests.shapes.symbolic import Rules, evaluate

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 
+from nnx_codemod.analysis.availability import is_unknown, leaves
 from nnx_codemod.analysis.symbols import (
     ONE,
     Broadcast,
@@ -18,8 +19,6 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     expanded,
     integer,
-    is_unknown,
-    leaves,
     rewrite,
     unalias,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.factories import Refused
 from nnx_codemod.analysis.interpreter.run import interpret
@@ -14,7 +15,7 @@ from nnx_codemod.analysis.size_arguments import source_of
 from nnx_codemod.analysis.stored_data import declared_sizes, table
 from nnx_codemod.analysis.summarise import summarise_run
 from nnx_codemod.analysis.summary import Summary
-from nnx_codemod.analysis.symbols import Field, is_unknown, walk
+from nnx_codemod.analysis.symbols import Field, walk
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import BUILT_IN_COLLECTIONS
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
+from nnx_codemod.analysis.availability import is_gap
 from nnx_codemod.analysis.program import Block, Line, Step
 from nnx_codemod.analysis.site import Eager, Export
 from nnx_codemod.analysis.symbols import (
@@ -17,7 +18,6 @@ from nnx_codemod.analysis.symbols import (
     Sym,
     Unknown,
     Var,
-    is_gap,
     unalias,
 )
 

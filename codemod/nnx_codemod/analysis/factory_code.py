@@ -4,24 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from nnx_codemod.analysis.availability import is_call_time, leaves
 from nnx_codemod.analysis.factories import Refused, kind_of, size_signature
 from nnx_codemod.analysis.interpreter.construction import factory_field
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import ClassCode, Site, Use
 from nnx_codemod.analysis.summary import FLAG, Factory, Summary
-from nnx_codemod.analysis.symbols import (
-    NONE,
-    Field,
-    Library,
-    Sym,
-    Value,
-    call,
-    cond,
-    constant,
-    definition_of,
-    is_call_time,
-    leaves,
-)
+from nnx_codemod.analysis.symbols import NONE, Field, Library, Sym, Value, call, cond, constant, definition_of
 from nnx_codemod.analysis.values import Choice, Layer, Outside, Partial, ProjectClass, code_of, holds, members
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.spans import (
     axis_of,
     blurred,
@@ -43,7 +44,6 @@ from nnx_codemod.analysis.symbols import (
     any_of,
     constant,
     definition_of,
-    is_unknown,
     text,
 )
 from nnx_codemod.analysis.values import Array, Choice, Impossible, Opaque, Seq, Shape, as_sequence, as_size

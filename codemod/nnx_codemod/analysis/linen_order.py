@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from nnx_codemod.analysis.availability import is_gap
 from nnx_codemod.analysis.interpreter.branches import decide, facts_of
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.program import Carry
 from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.symbols import Op, Query, Sym, Text, Var, expanded, is_gap, unalias, walk
+from nnx_codemod.analysis.symbols import Op, Query, Sym, Text, Var, expanded, unalias, walk
 from nnx_codemod.analysis.values import code_of
 
 _LIFT_PREFIXES = {
@@ -86,16 +86,18 @@ def check_names(sites: Iterable[Site]) -> None:
     for group in by_name.values():
         for first, second in zip(group, group[1:]):
             if not are_exclusive(first, second) and not (first.levels and first.levels != second.levels):
-                raise _problem(
-                    second, "two places make something of the same name, so Linen shares its weights"
+                raise second.problem(
+                    "automatic-names",
+                    "two places make something of the same name, so Linen shares its weights",
                 )
     first_of_kind: dict[str, Site] = {}
     uncertain: list[Site] = []
     for site in unnamed:
         first = first_of_kind.setdefault(prefix(site), site)
         if getattr(first.activation, "node", None) is not getattr(site.activation, "node", None):
-            raise _problem(
-                site, f"two compact methods each number their `{site.label}` from 0, so Linen shares them"
+            raise site.problem(
+                "automatic-names",
+                f"two compact methods each number their `{site.label}` from 0, so Linen shares them",
             )
         for other in uncertain:
             if (
@@ -103,8 +105,8 @@ def check_names(sites: Iterable[Site]) -> None:
                 and not are_exclusive(site, other)
                 and not _is_always_with(site, other)
             ):
-                raise _problem(
-                    site,
+                raise site.problem(
+                    "automatic-names",
                     f"its number depends on whether the call reaches the `{other.label}` on line {other.node.lineno}",
                 )
         if _is_uncounted(site):
@@ -116,8 +118,8 @@ def check_names(sites: Iterable[Site]) -> None:
                     and loops & {level.node for level in other.levels}
                     and not _is_always_with(other, site)
                 ):
-                    raise _problem(
-                        other,
+                    raise other.problem(
+                        "automatic-names",
                         f"its number depends on whether the call reaches the `{site.label}` on line {site.node.lineno}",
                     )
 
@@ -137,7 +139,3 @@ def _is_always_with(site: Site, other: Site) -> bool:
     if other.shares_scope:
         return site.shares_scope
     return all(guard in site.guards for guard in other.guards if not guard.staged)
-
-
-def _problem(site: Site, message: str) -> Unsupported:
-    return Unsupported("automatic-names", message, site.anchor, site.anchor_frame.file)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.problems import reason
+from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Assign, Guard, Loop
 from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import Input, Sym, Value, Var
@@ -158,6 +158,9 @@ class Site:
     @property
     def is_eager(self) -> bool:
         return not self.lazy and not self.is_late and (self.summary is None or self.summary.is_eager)
+
+    def problem(self, code: str, message: str) -> Unsupported:
+        return Unsupported(code, message, self.anchor, self.anchor_frame.file)
 
     def wrap(self, code: str, why: str) -> None:
         """Settle for `LinenToNNX`."""

@@ -1,74 +1,41 @@
-"""The code that builds each layer, parameter and variable."""
+"""The code that builds each layer as an NNX one."""
 
 from __future__ import annotations
 
-import ast
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from nnx_codemod.analysis import call_edits, lifting
+from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.dependencies import Dependencies
 from nnx_codemod.analysis.factory_code import native_factory
-from nnx_codemod.analysis.interpreter import callables
-from nnx_codemod.analysis.interpreter.construction import is_size_field, written_call
-from nnx_codemod.analysis.interpreter.library import PARTITIONED
+from nnx_codemod.analysis.interpreter.construction import is_size_field
 from nnx_codemod.analysis.interpreter.lifts import LENGTH
-from nnx_codemod.analysis.interpreter.module_api import KEY
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import ClassCode, Site, Use
 from nnx_codemod.analysis.summary import FLAG, Summary
 from nnx_codemod.analysis.symbols import (
-    LOOSE,
     NONE,
     RNGS,
-    Axis,
     Cond,
-    Const,
-    Field,
     Global,
     Input,
     Library,
-    Op,
     Query,
-    Span,
     Sym,
-    Text,
     Value,
     call,
     constant,
     definition_of,
-    is_call_time,
-    leaves,
     text,
 )
 from nnx_codemod.analysis.values import (
     Argument,
-    Arguments,
-    Function,
     Layer,
-    Weight,
     as_size,
     code_of,
-    holds,
     members,
 )
-from nnx_codemod.project.nodes import child_nodes, descendants
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin, is_given
-from nnx_codemod.rules.linen_names import BUILT_IN_COLLECTIONS
-
-WRAPPER = Library("nnx_runtime.LinenToNNX")
-_ONLY_SHOWS = re.compile(r"^print$|^log\w*\.|^warnings\.|\.debug\.|\.named_scope$")
-
-
-def variable_type(collection: str) -> Sym:
-    known = BUILT_IN_COLLECTIONS.get(collection)
-    return Library(f"flax.nnx.{known}" if known else f"<collection>.{collection}")
-
-
-def _refuse(site: Site, code: str, message: str, node: ast.AST | None = None) -> Unsupported:
-    return Unsupported(code, message, node or site.anchor, site.anchor_frame.file)
 
 
 def _code(value: Value, *, is_size: bool = False) -> Sym | None:
@@ -245,184 +212,3 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
 def _interface(summary: Summary, name: str) -> object:
     factory = summary.factories.get(name)
     return factory and (factory.kind, factory.has_flag)
-
-
-def wrapped_layer(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
-    if site.must_be_native:
-        why = site.lazy.message if site.lazy else ""
-        raise _refuse(site, "wrapped-and-inspected", f"{why}; but {site.must_be_native[0]}")
-    module = _linen_construction(m, site, dependencies)
-    wrapper = Library(f"{WRAPPER.name}.of") if site.is_uncertain else WRAPPER
-    site.settings = {}
-    if (
-        site.summary
-        and site.lazy
-        and site.lazy.code == "child-is-linen"
-        and not (site.call_fields or site.lifts or site.summary.factories)
-    ):
-        # It will be converted in a later step, which can then drop the wrapper without touching anything else.
-        entries = [text(Const(name), ": ", size) for name, size in site.sizes.items()]
-        sizes = text("{", Op("arguments", tuple(entries)), "}")
-        if entries and not site.condition and not dependencies.gap(sizes):
-            return call(wrapper, module, sizes=sizes, rngs=RNGS)
-    return call(wrapper, module, rngs=RNGS)
-
-
-def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
-    agreed = m.context.passed_fields(site.anchor) or ()
-    late = [
-        name
-        for name, given in site.fields.items()
-        if name in agreed or dependencies.gap(code_of(given.value))
-    ]
-    is_passable = not site.in_setup and site.holder is None and not site.lifts and set(late) <= site.in_reach
-    is_passable &= not (site.rule and site.rule.holds) and not any(
-        holds(site.fields[n].value, Layer) for n in late
-    )
-    if late and (not is_passable or any(name.startswith("#") for name in late)):
-        message = f"the `{late[0]}` of `{site.label}` is only known during a call, and cannot be passed with the call"
-        raise _refuse(site, "call-time-argument", message)
-    site.call_fields = tuple(late)
-    replaced = {id(site.fields[name]): Argument(NONE) for name in late}
-    for given in site.fields.values():
-        if id(given) not in replaced:
-            replaced[id(given)] = _linen_argument(m, site, given, dependencies)
-    arguments = replace(
-        site.arguments,
-        positional=tuple(replaced.get(id(given), given) for given in site.arguments.positional),
-        keywords={name: replaced.get(id(given), given) for name, given in site.arguments.keywords.items()},
-    )
-    if asked := _position_read_by(site):
-        if asked == "name" and site.name:
-            arguments = arguments.followed_by(Arguments((), {"name": site.name}))
-        else:
-            message = (
-                f"`{site.label}` reads its own `{asked}`, which it only has when Linen code is the caller"
-            )
-            raise _refuse(site, "reads-own-path", message)
-    callee = definition_of(site.callee) if site.callee else None
-    callee = callee if isinstance(callee, ClassCode | Library) else site.callee
-    code = callee and written_call(callee, arguments)
-    if why := dependencies.gap(code):
-        raise _refuse(site, "not-build-time", f"`{site.label}` cannot be built in `__init__`, as {why}")
-    assert code is not None
-    if PARTITIONED in leaves(code) and not (site.child and m.context.is_converted(site.child)):
-        raise _refuse(
-            site, "partitioning", f"`{site.label}` has to be wrapped, and is given a partitioned initializer"
-        )
-    return code
-
-
-def _position_read_by(site: Site) -> str:
-    """The attribute by which a Linen child asks where it is in the model, if any."""
-    nodes: list[ast.AST] = [cls.node for cls in (site.child.mro if site.child else ())]
-    for node in nodes:
-        callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-        if not isinstance(node, ast.Raise | ast.Assert) and not _ONLY_SHOWS.search(callee):
-            nodes += child_nodes(node)
-    read = {
-        ast.unparse(node)
-        for node in nodes
-        if isinstance(node, ast.Attribute) and node.attr in ("path", "name", "parent")
-    }
-    found = [code for code in ("self.path", "self.scope.path", "self.parent", "self.name") if code in read]
-    return found[0].removeprefix("self.") if found else ""
-
-
-def _linen_argument(m: Machine, site: Site, given: Argument, dependencies: Dependencies) -> Argument:
-    """A Linen module cannot hold NNX ones, so layers that it is given have to stay Linen with it."""
-    value = given.value
-    field = definition_of(value) if isinstance(value, Sym) else None
-    is_module_field = isinstance(field, Field) and callables.holds_modules(m, field.name)
-    if not holds(value, Layer) and not is_module_field:
-        return given
-    inner = value.site if isinstance(value, Layer) and not value.path else None
-    if (
-        inner is None
-        or not inner.in_setup
-        or inner.is_stored
-        or inner.name
-        or inner.holder is not site
-        or not inner.ref.generated
-    ):
-        why = site.lazy.message if site.lazy else f"`{site.label}` is wrapped"
-        raise _refuse(site, "wrapped-holder", f"{why}; but it is given a layer that belongs to this class")
-    inner.is_absorbed = True
-    return Argument(_linen_construction(m, inner, dependencies))
-
-
-def parameter(site: Site, dependencies: Dependencies) -> Sym:
-    if why := dependencies.gap(site.initial):
-        raise _refuse(site, "unknown-size", f"a parameter cannot be made in `__init__`, as {why}")
-    assert site.initial is not None
-    return call(Library("flax.nnx.Param"), _without_lambda(site, site.initial))
-
-
-def _without_lambda(site: Site, code: Sym) -> Sym:
-    """`(lambda key: body)(rngs.params())` as just the body."""
-    given = site.arguments.positional
-    function = given[0].value
-    if (
-        not isinstance(function, Function)
-        or not isinstance(node := function.node, ast.Lambda)
-        or not isinstance(code, Text)
-    ):
-        return code
-    quoted, names = code.pieces[0], [arg.arg for arg in node.args.args]
-    values = [KEY] * (site.kind == "param") + [code_of(argument.value) for argument in given[1:]]
-    inner = [
-        part
-        for part in descendants(node.body)
-        if isinstance(part, ast.Lambda | ast.comprehension | ast.JoinedStr)
-        or (isinstance(part, ast.Constant) and any(name in str(part.value) for name in names))
-    ]
-    if (
-        not isinstance(quoted, Text)
-        or not str(quoted.pieces[0]).startswith("lambda")
-        or len(names) != len(values)
-        or site.arguments.keywords
-        or inner
-        or any(holds(a.value, Weight) for a in given)
-    ):
-        return code
-    uses = [part.id for part in descendants(node.body) if isinstance(part, ast.Name)]
-    if site.kind == "param" and uses.count(names[0]) > 1:
-        return code
-    bound = dict(zip(names, values))
-    pieces: list[str | Sym] = []
-    for position, piece in enumerate(quoted.pieces):
-        if isinstance(piece, Sym):
-            pieces.append(piece)
-            continue
-        piece = piece.partition(":")[2].lstrip() if position == 0 else piece
-        for i, chunk in enumerate(_NAME.split(piece)):
-            pieces.append(bound[chunk] or chunk if i % 2 and chunk in bound else chunk)
-    return Text(tuple(piece for piece in pieces if piece != ""), LOOSE)
-
-
-#: A name that is not an attribute, a keyword or inside a simple string.
-_NAME = re.compile(r"""(?<![\w.'"])([A-Za-z_]\w*)\b(?!\s*=[^=]|=$|['"])""")
-
-
-def variable(m: Machine, site: Site, dependencies: Dependencies) -> Sym | None:
-    """A variable's construction, or `None` if a method has to allocate it."""
-    known = constant(site.name.value) if site.name else None
-    is_tested = known is not None and (site.collection, known.value) in m.found.tested_variables
-    gap = dependencies.gap(site.initial)
-    parts = list(leaves(site.initial)) if site.initial else []
-    reads_batch = any(
-        isinstance(p, Span) or (isinstance(p, Axis) and p.index >= 0) or getattr(p, "kind", "") == "dtype"
-        for p in parts
-    )
-    if not (gap or is_tested or (reads_batch and not site.in_setup)):
-        assert site.initial is not None
-        return call(variable_type(site.collection), _without_lambda(site, site.initial))
-    statement = site.frame.file.parent(site.node)
-    if site.in_setup or site.levels or known is None or not isinstance(statement, ast.Assign | ast.Expr):
-        raise _refuse(
-            site,
-            "late-variable",
-            "a variable's first value is only known during a call, and cannot be set there",
-        )
-    site.is_late = True
-    return None

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_unknown, leaves
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.branches import decide, facts_of, given_facts
 from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
@@ -33,8 +34,6 @@ from nnx_codemod.analysis.symbols import (
     any_of,
     cond,
     constant,
-    is_unknown,
-    leaves,
     negated,
     resolved,
     rewrite,

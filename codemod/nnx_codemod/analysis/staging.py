@@ -6,7 +6,8 @@ import ast
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from nnx_codemod.analysis import call_edits, eligibility, linen_order, site_code
+from nnx_codemod.analysis import call_edits, eligibility, linen_order, site_code, variable_code, wrapped_code
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.call_edits import CallEdit
 from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
 from nnx_codemod.analysis.dependencies import Dependencies
@@ -24,7 +25,7 @@ from nnx_codemod.analysis.size_arguments import SizeArguments, input_facts
 from nnx_codemod.analysis.sizing import choose_sizes, is_unused, size_at_first_call
 from nnx_codemod.analysis.summarise import summarise
 from nnx_codemod.analysis.summary import Summary
-from nnx_codemod.analysis.symbols import NONE, Library, Op, Sym, call, is_unknown, resolved
+from nnx_codemod.analysis.symbols import NONE, Library, Op, Sym, call, resolved
 from nnx_codemod.project.file import File
 from nnx_codemod.report.model import Reason
 from nnx_codemod.rules.layers.rule import NoTwin
@@ -230,12 +231,12 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
     for site in (site for site in staged.sites if not site.is_dead):
         code: Sym | None
         if site.kind == "layer":
-            code = native[site] or site_code.wrapped_layer(m, site, dependencies)
+            code = native[site] or wrapped_code.wrapped_layer(m, site, dependencies)
         else:
             code = (
-                site_code.parameter(site, dependencies)
+                variable_code.parameter(site, dependencies)
                 if site.kind == "param"
-                else site_code.variable(m, site, dependencies)
+                else variable_code.variable(m, site, dependencies)
             )
         site.step.value = linen_order.with_name(m, site, code or NONE)
     staged.dependencies = dependencies = Dependencies(m.program, m.found.size_inputs)

@@ -7,10 +7,10 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from nnx_codemod.analysis.availability import leaves
 from nnx_codemod.analysis.interpreter.state import Frame
-from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Level, Site
-from nnx_codemod.analysis.symbols import Query, leaves
+from nnx_codemod.analysis.symbols import Query
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.output import Outputs
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
@@ -55,7 +55,9 @@ class Lookups:
                 )
                 > 1
             ):
-                raise _problem(site, "one line builds layers that need different arguments with each call")
+                raise site.problem(
+                    "unusual-code", "one line builds layers that need different arguments with each call"
+                )
             survivors.replaced[site.anchor] = [site.anchor] if site.is_late else list(kept)
 
     def local_name(self, function: ast.AST, *wishes: str) -> str:
@@ -75,7 +77,9 @@ class Lookups:
         for slot in self.used:
             for level in slot.levels:
                 if not level.is_regular:
-                    raise _problem(slot.site, "it is built in a loop whose iterations cannot be numbered")
+                    raise slot.site.problem(
+                        "unusual-code", "it is built in a loop whose iterations cannot be numbered"
+                    )
                 self.loops.setdefault(level.node, _LoopPlan(level.frame.file, _outermost(level.frame)))
                 by_loop[level.node].append(slot)
         for node, slots in by_loop.items():
@@ -139,8 +143,8 @@ class Lookups:
         code, levels = f"self.{slot.name}", list(slot.levels)
         for position, frame in reversed(list(enumerate(slot.route))):
             if frame.call is None or frame.caller is None:
-                raise _problem(
-                    site, "it is built in a function that is called indirectly, and more than once"
+                raise site.problem(
+                    "unusual-code", "it is built in a function that is called indirectly, and more than once"
                 )
             outer = [level for level in levels if level.frame not in slot.route[: position + 1]]
             levels = levels[len(outer) :]
@@ -277,7 +281,3 @@ def _helper_name(slot: Slot, frame: Frame, *, is_many: bool) -> str:
     for outer in slot.route:
         name = name.removeprefix(getattr(outer.node, "name", "").strip("_") + "_")
     return name
-
-
-def _problem(site: Site, message: str) -> Unsupported:
-    return Unsupported("unusual-code", message, site.anchor, site.anchor_frame.file)

@@ -12,11 +12,11 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.eligibility import FUNCTIONAL_API, is_functional
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.site import Member, Site, Source
-from nnx_codemod.analysis.site_code import variable_type
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import ATOM, Sym, walk
 from nnx_codemod.analysis.values import Each, Seq, Weight, holds, members, options
+from nnx_codemod.analysis.variable_code import variable_type
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.lookups import Lookups

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.interpreter import dtypes, module_api, names, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import narrowed, over
 from nnx_codemod.analysis.interpreter.quoting import needing
@@ -12,20 +13,7 @@ from nnx_codemod.analysis.interpreter.sequences import is_constant_array, key_co
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.post_init import changed_fields
 from nnx_codemod.analysis.site import Source
-from nnx_codemod.analysis.symbols import (
-    NONE,
-    SELF,
-    Field,
-    Input,
-    Op,
-    Query,
-    Span,
-    Sym,
-    Value,
-    call,
-    is_unknown,
-    text,
-)
+from nnx_codemod.analysis.symbols import NONE, SELF, Field, Input, Op, Query, Span, Sym, Value, call, text
 from nnx_codemod.analysis.values import (
     Arguments,
     Array,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine, Path
 from nnx_codemod.analysis.program import Assign, Block, Guard, If
 from nnx_codemod.analysis.symbols import (
@@ -31,7 +32,6 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     expanded,
     integer,
-    is_call_time,
     negated,
     rewrite,
     walk,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
+from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.interpreter import (
     access,
     callables,
@@ -25,19 +26,7 @@ from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.interpreter.zero_carries import zero_carry
 from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import Line
-from nnx_codemod.analysis.symbols import (
-    NONE,
-    TRUE,
-    Const,
-    Input,
-    Sym,
-    Unknown,
-    Value,
-    Var,
-    constant,
-    is_call_time,
-    text,
-)
+from nnx_codemod.analysis.symbols import NONE, TRUE, Const, Input, Sym, Unknown, Value, Var, constant, text
 from nnx_codemod.analysis.symbols import call as call_code
 from nnx_codemod.analysis.values import (
     Argument,
@@ -91,7 +80,7 @@ def call(m: Machine, node: ast.Call) -> Value:
     own = code_of(result)
     if (
         own is not None
-        and (not m.in_setup or isinstance(result, Partial))
+        and (not m.in_setup or isinstance(result, Partial | ProjectClass))
         and not isinstance(function, Function | Method)
     ):
         return result

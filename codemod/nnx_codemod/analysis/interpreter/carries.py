@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.geometry import root_of, span_in, unknown_shape
 from nnx_codemod.analysis.interpreter.assignment import rebound, stored_code
 from nnx_codemod.analysis.interpreter.branches import widths_name
@@ -31,7 +32,6 @@ from nnx_codemod.analysis.symbols import (
     Value,
     Var,
     expanded,
-    is_unknown,
     resolved,
     rewrite,
     text,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from nnx_codemod.analysis.availability import is_call_time, is_unknown
 from nnx_codemod.analysis.dependencies import written
 from nnx_codemod.analysis.geometry import rank, resized, root_of, unknown_shape
 from nnx_codemod.analysis.interpreter import access, callables, names, sequences
@@ -35,8 +36,6 @@ from nnx_codemod.analysis.symbols import (
     Value,
     cond,
     constant,
-    is_call_time,
-    is_unknown,
     rewrite,
     text,
     walk,

@@ -7,6 +7,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
+from nnx_codemod.analysis.availability import is_call_time, leaves
 from nnx_codemod.analysis.factories import Refused, common_summary
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.branches import decide, given_facts
@@ -29,8 +30,6 @@ from nnx_codemod.analysis.symbols import (
     call,
     constant,
     definition_of,
-    is_call_time,
-    leaves,
     negated,
     text,
 )

@@ -10,6 +10,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import replace
 
+from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.interpreter import module_api, sequences
 from nnx_codemod.analysis.interpreter.assignment import assign, change_list, mutate, stored_code
 from nnx_codemod.analysis.interpreter.branches import branch, narrowed
@@ -31,7 +32,6 @@ from nnx_codemod.analysis.symbols import (
     Var,
     call,
     constant,
-    is_call_time,
     text,
 )
 from nnx_codemod.analysis.values import (

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import replace
 
+from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction, variable_access
@@ -25,7 +26,6 @@ from nnx_codemod.analysis.symbols import (
     Value,
     call,
     expanded,
-    is_call_time,
     rewrite,
     text,
     walk,

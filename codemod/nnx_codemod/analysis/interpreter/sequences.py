@@ -6,6 +6,7 @@ import ast
 from dataclasses import replace
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_call_time, is_unknown
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter.branches import join, over
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -22,8 +23,6 @@ from nnx_codemod.analysis.symbols import (
     Value,
     constant,
     integer,
-    is_call_time,
-    is_unknown,
     text,
     unalias,
 )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import leaves
 from nnx_codemod.analysis.geometry import is_integer, rank
 from nnx_codemod.analysis.spans import chain
-from nnx_codemod.analysis.symbols import ONE, Const, Op, Span, Sym, Unknown, Value, constant, integer, leaves
+from nnx_codemod.analysis.symbols import ONE, Const, Op, Span, Sym, Unknown, Value, constant, integer
 from nnx_codemod.analysis.values import Array, Seq, as_sequence, as_size
 from nnx_codemod.rules.arrays.axes import inserted
 from nnx_codemod.rules.arrays.call import Call, Rule, array, is_none, rule, string

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_unknown, leaves
 from nnx_codemod.analysis.geometry import Geometry, is_integer, rank, unknown_shape
 from nnx_codemod.analysis.spans import blurred, tail_length
 from nnx_codemod.analysis.symbols import (
@@ -20,8 +21,6 @@ from nnx_codemod.analysis.symbols import (
     Var,
     constant,
     integer,
-    is_unknown,
-    leaves,
     walk,
 )
 from nnx_codemod.analysis.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size

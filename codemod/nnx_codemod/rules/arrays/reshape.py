@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import is_unknown, leaves
 from nnx_codemod.analysis.geometry import Geometry, root_of
 from nnx_codemod.analysis.spans import chain, write_out
 from nnx_codemod.analysis.symbols import (
@@ -17,8 +18,6 @@ from nnx_codemod.analysis.symbols import (
     Value,
     definition_of,
     integer,
-    is_unknown,
-    leaves,
     rewrite,
     walk,
 )

@@ -1,0 +1,338 @@
+"""Code for the shape and dtype of one call-time value: a `ShapeDtypeStruct`, or an `eval_shape` of its expression."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from nnx_codemod.analysis.availability import is_call_time, is_unknown, leaves
+from nnx_codemod.analysis.flows import UNKNOWN, Held
+from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
+from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.site import Eager, InputDtype, ProbedField, Site
+from nnx_codemod.analysis.symbols import (
+    FALSE,
+    LOOSE,
+    NONE,
+    TRUE,
+    Axis,
+    Const,
+    Field,
+    Input,
+    Library,
+    Op,
+    Query,
+    Span,
+    Sym,
+    Text,
+    Unknown,
+    Value,
+    call,
+    cond,
+    constant,
+    expanded,
+    rewrite,
+    text,
+    walk,
+)
+from nnx_codemod.analysis.values import (
+    Array,
+    Choice,
+    Layer,
+    Opaque,
+    Seq,
+    Weight,
+    as_size,
+    code_of,
+    holds,
+    options,
+)
+from nnx_codemod.project.nodes import descendants
+from nnx_codemod.rules import arrays
+from nnx_codemod.rules.layers import LAYERS
+from nnx_codemod.rules.layers.rule import is_given
+from nnx_codemod.rules.linen_names import linen_name
+
+_STRUCT = Library("jax.ShapeDtypeStruct")
+_KEY_WORDS = re.compile(r"(^|_)(rng|key|seed)s?$")
+_EVALUATION_FLAGS = {"train": FALSE, "training": FALSE, "is_training": FALSE, "deterministic": TRUE}
+
+
+class _NotProbeable(Exception):
+    pass
+
+
+def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
+    """Code for the shape and dtype of a call-time value."""
+    if isinstance(node, ast.Name) and (known := _as_sym(m.lookup(f"~{node.id}"))):
+        return known
+    if isinstance(value, Input):
+        if _is_key(m, value):
+            return call(Library("jax.random.key"), Const(0))
+        struct = call(_STRUCT, Span(Query(value, "shape")), InputDtype(value))
+        return cond(Query(value, "given"), struct, NONE) if value in m.found.optional else struct
+    if node is None or isinstance(node, ast.Name):
+        return _from_sizes(m, value)
+    if isinstance(value, Array):
+        for part in descendants(node):  # a step that keeps the shape needs no probe
+            other = m.values.get(part)
+            if (
+                isinstance(part, ast.Name)
+                and (isinstance(other, Array) or other in m.geometry.arrays)
+                and other not in m.found.integral
+            ):
+                if m.geometry.of(other) == m.geometry.of(value) and not isinstance(other, Weight):
+                    return struct_of(m, other, part)
+    if node in m.returned:
+        return m.returned[node]
+    if isinstance(node, ast.IfExp) and not is_call_time(test := m.tests.get(node, Unknown())):
+        arms = (struct_of(m, m.values.get(arm) or Opaque(), arm) for arm in (node.body, node.orelse))
+        return cond(test, *arms)
+    try:
+        return _Probe(m).of(node)
+    except _NotProbeable:
+        return _from_sizes(m, value)
+
+
+def _is_key(m: Machine, source: Input) -> bool:
+    """Whether an argument is named like a random key, and is not used as a flag."""
+    if not _KEY_WORDS.search(source.name):
+        return False
+    method = m.cls.method(source.method)
+    negations = (node for node in descendants(method[0]) if isinstance(node, ast.UnaryOp)) if method else ()
+    return not any(getattr(node.operand, "id", "") == source.name for node in negations)
+
+
+def _as_sym(value: Value | None) -> Sym | None:
+    return value if isinstance(value, Sym) else None
+
+
+def _from_sizes(m: Machine, value: Value) -> Sym:
+    if isinstance(value, Array) and not any(map(is_unknown, value.shape)):
+        return call(_STRUCT, as_size(Seq(value.shape)), Library("jax.numpy.float32"))
+    return Unknown("the step that gives its input cannot be repeated in `__init__`")
+
+
+class _Probe:
+    """One expression as a function of its arrays and layers."""
+
+    def __init__(self, m: Machine):
+        self.m = m
+        #: Modules in fields, which may be of any kind and so go through `nnx.eval_shape`.
+        self.layers: dict[str, Sym] = {}
+        self.arrays: dict[str, Sym] = {}
+
+    def of(self, node: ast.expr) -> Sym:
+        body = self._code(node)
+        parameters = self.layers | self.arrays
+        function = Text((f"lambda {', '.join(parameters)}: " if parameters else "lambda: ", body), LOOSE)
+        return call(
+            Library("flax.nnx.eval_shape" if self.layers else "jax.eval_shape"),
+            function,
+            *parameters.values(),
+        )
+
+    def _code(self, node: ast.expr) -> Sym:
+        m = self.m
+        value = m.values.get(node)
+        if isinstance(node, ast.IfExp | ast.BoolOp) and self.m.flows.builds_layers(node, m.file) | (
+            "self." in ast.unparse(node)
+        ):
+            return self._static(value)  # a layer in it may not have been built
+        if isinstance(node, ast.Lambda | ast.ListComp | ast.GeneratorExp | ast.DictComp | ast.NamedExpr):
+            return self._static(value)
+        if value is not None and holds(value, Layer):
+            return self._layer(value)
+        if isinstance(value, Weight):
+            return call(Library("jax.numpy.zeros"), as_size(Seq(value.shape)))
+        if isinstance(node, ast.Name) or variable_name(node):
+            return self._variable(node, value)
+        if (
+            value is not None
+            and (code := code_of(value)) is not None
+            and not is_call_time(code)
+            and not _reads_shapes(code)
+        ):
+            return code
+        if isinstance(node, ast.Call) and (skipped := self._through_layer(node)):
+            return skipped
+        if isinstance(node, ast.Call) and (node in m.returned or self._builds_layers(node.func)):
+            return self._result_of_helper(node)
+        if (
+            isinstance(node, ast.Attribute)
+            and m.index.resolve(node, m.file)
+            and (value is None or code_of(value))
+        ):
+            return self._static(m.evaluate(node))
+        if isinstance(node, ast.Attribute) and isinstance(m.values.get(node.value), Opaque):
+            if node.attr not in ("shape", "T") and not arrays.method_rule(node.attr):
+                raise _NotProbeable  # some object, which `eval_shape` cannot pass on
+        children = [c.value if isinstance(c, ast.keyword) else c for c in ast.iter_child_nodes(node)]
+        code = spliced(
+            m.file, node, [(child, self._code(child)) for child in children if isinstance(child, ast.expr)]
+        )
+        flags = self._flags_of_call(node) if isinstance(node, ast.Call) else []
+        if not flags:
+            return code
+        opened = str(code.pieces[-1])[:-1].rstrip().removesuffix(",")
+        if "#" in opened or not isinstance(node, ast.Call) or not (node.args or node.keywords):
+            raise _NotProbeable
+        return text(*code.pieces[:-1], opened, ", ", Op("arguments", tuple(flags)), ")")
+
+    def _flags_of_call(self, node: ast.Call) -> list[Sym]:
+        """The arguments that move from a layer's constructor to its calls, with values for evaluation."""
+        m = self.m
+        layers = options(m.values.get(node.func) or m.lookup(variable_name(node.func) or "") or NONE)
+        wishes: list[list[Sym]] = []
+        for site in (layer.site for layer in layers if isinstance(layer, Layer)):
+            if (rule := site.rule) and (
+                len(node.args) > rule.positional_inputs
+                or {k.arg for k in node.keywords} & {*rule.renamed_inputs}
+            ):
+                raise _NotProbeable  # the call has to be spelt differently
+            given = {name: argument.value for name, argument in site.passable.items()}
+            moved = {
+                name: self._at_evaluation(value)
+                for name, value in given.items()
+                if not (site.summary and name in site.summary.factories)
+                if (name == rule.flag and is_given(value) if rule else self._varies(value))
+            }
+            wishes.append([text(f"{name}=", code) for name, code in moved.items()])
+        if any(wish != wishes[0] for wish in wishes):
+            raise _NotProbeable
+        return wishes[0] if wishes else []
+
+    def _varies(self, value: Value) -> bool:
+        code = code_of(value)
+        sizes = {Query(source, "value") for source in self.m.found.size_inputs}
+        return code is None or any(
+            is_call_time(part) for part in leaves(code) if not part.parts and part not in sizes
+        )
+
+    def _at_evaluation(self, value: Value) -> Sym:
+        def rule(part: Sym) -> Sym | None:
+            if isinstance(part, Query) and part.kind == "value":
+                return self._static(
+                    _EVALUATION_FLAGS.get(part.source.name) or self.m.defaults.get(part.source)
+                )
+            return None
+
+        code = rewrite(expanded(as_size(value)), rule)
+        return constant(code) or code
+
+    def _builds_layers(self, callee: ast.expr) -> bool:
+        return isinstance(callee, ast.Name | ast.Attribute) and self.m.flows.builds_layers(
+            callee, self.m.file
+        )
+
+    def _result_of_helper(self, node: ast.Call) -> Sym:
+        """A function that built layers now takes them as arguments, so its call cannot be repeated."""
+        if node not in self.m.returned:
+            raise _NotProbeable
+        name = f"result{len(self.arrays) or ''}"
+        self.arrays[name] = self.m.returned[node]
+        return text(name)
+
+    def _through_layer(self, node: ast.Call) -> Sym | None:
+        layers = options(
+            self.m.values.get(node.func) or self.m.lookup(variable_name(node.func) or "") or NONE
+        )
+        rules = [
+            layer.site.rule if isinstance(layer, Layer) and not layer.site.lifts else None for layer in layers
+        ]
+        return (
+            self._code(node.args[0])
+            if node.args and all(rule and rule.keeps_shape for rule in rules)
+            else None
+        )
+
+    def _layer(self, value: Value) -> Sym:
+        layers = [option for option in options(value) if isinstance(option, Layer)]
+        code = code_of(value)
+        if code is None or not layers or any(layer.site.lifts or layer.path for layer in layers):
+            raise _NotProbeable
+        is_stateless = all(not _has_state(layer.site) for layer in layers)
+        code = text(code, Op("needs", tuple(Eager(layer.site.real) for layer in layers)))
+        return (
+            code if is_stateless else call(Library("flax.nnx.clone"), code)
+        )  # so that the probe leaves no trace
+
+    def _variable(self, node: ast.expr, value: Value | None) -> Sym:
+        m = self.m
+        if value is None and isinstance(node, ast.Attribute):
+            value = m.lookup(f"self.{node.attr}") or (Field(node.attr) if node.attr in m.cls.fields else None)
+            if value is not None and holds(value, Layer):
+                return self._layer(value)
+        if isinstance(value, Field) and value.name in m.found.called_fields:
+            self.layers[value.name] = text(value, Op("needs", (ProbedField(value.name),)))
+            return text(value.name)
+        source = value.source if isinstance(value, Query) and value.kind == "value" else value
+        if isinstance(source, Input) and _goes_to_array_module(m, node):
+            m.geometry.arrays.add(source)
+        if isinstance(source, Input) and source not in m.geometry.arrays and not _is_key(m, source):
+            return self._static(_EVALUATION_FLAGS.get(source.name) or m.defaults.get(source))
+        if (
+            not isinstance(node, ast.Name)
+            or value is None
+            or (code_of(value) is not None and isinstance(value, Sym))
+        ):
+            return self._static(value)
+        if not holds(value, Array, Input, Opaque):
+            return self._static(value)
+        if isinstance(value, Choice) and not any(
+            isinstance(option, Array) or option in m.geometry.arrays for option in options(value)
+        ):
+            raise _NotProbeable  # a flag with a fallback, perhaps
+        if isinstance(value, Opaque) and not _is_operand(m, node):
+            raise _NotProbeable  # it may be a Python number, which `eval_shape` would turn into an array
+        self.arrays[node.id] = struct_of(m, value, node)
+        return text(node.id)
+
+    @staticmethod
+    def _static(value: Value | None) -> Sym:
+        code = None if value is None else code_of(value)
+        if code is None:
+            raise _NotProbeable
+        return code
+
+
+def _goes_to_array_module(m: Machine, node: ast.expr) -> bool:
+    """Whether it is the first argument of a module in a field, and all that the project puts there take an array."""
+    parent = m.file.parent(node)
+    name = variable_name(parent.func) if isinstance(parent, ast.Call) and parent.args[:1] == [node] else None
+    if name is None or name.removeprefix("self.") not in m.found.called_fields:
+        return False
+
+    def takes_array(held: Held) -> bool:
+        if not isinstance(held.node, ast.ClassDef) or held.file is None:
+            rule = LAYERS.get(linen_name(held.name))
+            return rule is not None and rule.inputs[0] in ("inputs", "x") and not rule.holds
+        summary = m.context.summary(m.flows.classes.get(held.node, held.file), m.cls)
+        method = summary.methods.get("__call__") if summary else None
+        return bool(
+            method and any(Input("__call__", a.arg) in method.arrays for a in method.node.args.args[1:2])
+        )
+
+    flow = m.flows.of_field(m.cls, name.removeprefix("self.")) - {UNKNOWN}
+    return bool(flow) and all(held.kind == "instance" and takes_array(held) for held in flow)
+
+
+def _has_state(site: Site) -> bool:
+    if site.summary:
+        return bool(site.summary.collections or site.summary.draws_keys or site.summary.sows)
+    return site.rule is None or site.rule.has_state or bool(site.rule.holds)
+
+
+def _reads_shapes(code: Sym) -> bool:
+    return any(isinstance(part, Query | Axis | Span) for part in walk(code))
+
+
+def _is_operand(m: Machine, node: ast.Name) -> bool:
+    parent = m.file.parent(node)
+    if isinstance(parent, ast.List | ast.Tuple) and isinstance(outer := m.file.parent(parent), ast.Call):
+        return m.index.external_name(outer.func, m.file).endswith(("concatenate", "stack"))
+    if isinstance(parent, ast.Call):
+        return parent.args[:1] == [node] or holds(m.values.get(parent.func) or NONE, Layer)
+    if isinstance(parent, ast.Subscript):  # a single index would suit a tuple too
+        return parent.value is node and isinstance(parent.slice, ast.Tuple)
+    return isinstance(parent, ast.Attribute | ast.BinOp)
