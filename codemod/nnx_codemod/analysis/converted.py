@@ -51,6 +51,14 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
     summary.sows |= any(name.startswith("collect_") for name in flags)
     summary.collections |= set(map(str, table(cls, "linen_state").values()))
     summary.collections |= _own_collections(found[0], found[1])
+    probes = (
+        node
+        for node in descendants(found[0])
+        if isinstance(node, ast.Call) and "eval_shape" in ast.unparse(node.func)
+    )
+    summary.probed_fields = summary.module_fields & {
+        ast.unparse(arg) for probe in probes for arg in probe.args[1:]
+    }
     summary.is_eager &= not table(cls, "linen_state")
     summary.draws_keys |= ".fork()" in ast.unparse(found[0])
     return summary

@@ -139,6 +139,10 @@ def _best_staging(cls: ModuleClass, context: Context) -> Staged:
         except Unsupported:
             return plain
         probed.m.geometry.wanted |= plain.m.geometry.wanted
+        if probed.m.found.called_fields:  # a parent knows what these return without a probe
+            probed.summary.methods = plain.summary.methods
+            for outlet in plain.summary.outlets:
+                outlet.inner = None
         return probed if len(probed.wrapped) < len(plain.wrapped) else plain
     return plain
 

@@ -37,6 +37,8 @@ from nnx_codemod.emit.variable_names import VariableNames
 from nnx_codemod.project.file import File
 
 _LONGEST_INLINED = 9
+#: Names that generated lines may use, which no variable may hide.
+_OUR_GLOBALS = set("nnx nn jax jnp math partial min max sum len range enumerate list tuple".split())
 
 
 class InitBody(Renderer):
@@ -154,14 +156,7 @@ class InitBody(Renderer):
             for word in re.findall(r"\w+", str(part.pieces[0]))
         }
         wishes = {var: f"{wish}_layer" if wish in in_probes else wish for var, wish in wishes.items()}
-        outer = {part.name for part in parts if isinstance(part, Global)} | {
-            "nnx",
-            "nn",
-            "jax",
-            "jnp",
-            "math",
-            "partial",
-        }
+        outer = {part.name for part in parts if isinstance(part, Global)} | _OUR_GLOBALS
         own = {
             var.name
             for step in self.live

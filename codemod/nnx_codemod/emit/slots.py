@@ -106,6 +106,7 @@ class Slots:
         ]
         passed = _helpers_that_take_layers(sites)
         slots: dict[object, Slot] = defaultdict(Slot)
+        routes: dict[Site, tuple[Frame, ...]] = {}
         for staged, site in sites:
             frames = frames_of(site)
             count = max((i + 1 for i, frame in enumerate(frames) if frame.node in passed), default=0)
@@ -113,10 +114,11 @@ class Slots:
             key = (site.anchor, site.node if is_inline(site) else None, tuple(frame.call for frame in route))
             slot = self.of[site] = slots[key]
             slot.sites.append((staged, site))
-            slot.route = route
+            routes[site] = route
         self.all = list(slots.values())
         for slot in self.all:
             slot.sites.sort(key=lambda pair: pair[1].is_dead)
+            slot.route = routes[slot.site]
         self._name_slots()
         self._name_members()
 

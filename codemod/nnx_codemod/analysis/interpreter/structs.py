@@ -54,7 +54,7 @@ from nnx_codemod.rules.layers.rule import is_given
 from nnx_codemod.rules.linen_names import linen_name
 
 _STRUCT = Library("jax.ShapeDtypeStruct")
-_KEY_WORDS = re.compile(r"(^|_)(rng|key|seed)s?$")
+_KEY_WORDS = re.compile(r"(^|_)(rng|key)$")
 _EVALUATION_FLAGS = {"train": FALSE, "training": FALSE, "is_training": FALSE, "deterministic": TRUE}
 
 
@@ -95,12 +95,18 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
 
 
 def _is_key(m: Machine, source: Input) -> bool:
-    """Whether an argument is named like a random key, and is not used as a flag."""
-    if not _KEY_WORDS.search(source.name):
-        return False
+    """Whether an argument is named like a random key, and is used neither as a flag nor as attention's keys."""
     method = m.cls.method(source.method)
-    negations = (node for node in descendants(method[0]) if isinstance(node, ast.UnaryOp)) if method else ()
-    return not any(getattr(node.operand, "id", "") == source.name for node in negations)
+    if not _KEY_WORDS.search(source.name) or method is None or source.path:
+        return False
+    for node in descendants(method[0]):
+        if isinstance(node, ast.arg) and node.arg == source.name.replace("key", "value") != source.name:
+            return False
+        if isinstance(node, ast.Name) and node.id == source.name:
+            user = method[1].file.parent(node)
+            if isinstance(user, ast.UnaryOp | ast.Attribute | ast.Subscript | ast.BinOp):
+                return False
+    return True
 
 
 def _as_sym(value: Value | None) -> Sym | None:
