@@ -76,3 +76,16 @@ def test_converting_runs_none_of_the_code(tmp_path):
     source = f"open({str(tmp_path / 'ran')!r}, 'w').close()"
     assert converted(Case(source=source, body="x = nn.Dense(5)(x)").program).outcomes == {"Model": "native"}
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_guard_round_a_rewritten_statement_is_indented_like_the_file():
+    case = Case(body='self.sow("intermediates", "active", nn.relu(x))')
+    text = converted({"program.py": reindented(case.program["program.py"], "  ")}).files["program.py"]
+    assert "    if self.collect_intermediates:\n      self.sow(" in text
+
+
+def test_new_parameters_get_lines_of_their_own_where_the_old_ones_have():
+    program = CASES["factories/flag-for-any-norm"].program["program.py"]
+    spread = program.replace("(self, x):", "(\n        self,\n        x,\n    ):")
+    text = converted({"program.py": spread}).files["program.py"]
+    assert "        x,\n        *,\n        use_running_average=None,\n    ):" in text

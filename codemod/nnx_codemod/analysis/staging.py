@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from nnx_codemod.analysis import call_edits, eligibility, linen_order, site_code, variable_code, wrapped_code
@@ -129,10 +130,12 @@ def _best_staging(cls: ModuleClass, context: Context) -> Staged:
             "wrapped-and-inspected",
         ):
             raise
-        try:
+        with suppress(Unsupported):
             return _stage(interpret(cls, context, probing=True))
-        except Unsupported:
-            raise problem from None
+        # A child's width may have been read from an attribute, which it lacks once it is wrapped.
+        with suppress(Unsupported):
+            return _stage(interpret(cls, context, reads_exports=False))
+        raise
     if any(site.lazy and site.lazy.code == "unknown-size" for site in plain.wrapped):
         try:
             probed = _stage(interpret(cls, context, probing=True))

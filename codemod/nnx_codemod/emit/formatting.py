@@ -102,6 +102,10 @@ class Formatter:
     def rewrap(self, old: str, new: str, indent: str) -> str:
         """The text for an edited statement. The author's layout stays where the edit did not disturb it."""
         old_lines, new_lines = (indent + old).split("\n"), (indent + new).split("\n")
+        if new.startswith("if ") and not old.startswith("if "):  # black would indent the body by four
+            header, _, body = new.partition("\n")
+            inner = indent + self.unit
+            return f"{header}\n{self.indented(self.statement(self.dedented(body.lstrip(), indent), inner), inner)}"
         limit = max(self.line_length, *map(len, old_lines))
         hanging = len(old_lines) > 1 and old_lines[0].rstrip()[-1] in "([{"
         same_layout = len(old_lines) == len(new_lines) and (len(new_lines) == 1 or hanging or old == new)

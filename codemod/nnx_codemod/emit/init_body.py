@@ -27,6 +27,7 @@ from nnx_codemod.analysis.symbols import (
     Sym,
     Text,
     Var,
+    constant,
     negated,
 )
 from nnx_codemod.emit.code import Rendered, Renderer
@@ -157,13 +158,17 @@ class InitBody(Renderer):
         }
         wishes = {var: f"{wish}_layer" if wish in in_probes else wish for var, wish in wishes.items()}
         outer = {part.name for part in parts if isinstance(part, Global)} | _OUR_GLOBALS
-        own = {
-            var.name
+        written_by = [
+            (var.name, step)
             for step in self.live
             for var in step.writes
-            if not var.generated and var not in self.inlined and step.keep
+            if not var.generated and var not in self.inlined and var not in wishes
+        ]
+        counts = Counter(name for name, _ in written_by)
+        own = {
+            name for name, step in written_by if step.keep or (counts[name] == 1 and isinstance(step, Assign))
         }
-        #: Fields whose names `setup` uses for variables of its own.
+        #: Fields whose names the author uses for variables too.
         self.hidden = own & set(self.staged.cls.fields)
         extra = Block()
         extra.add(Line(Op("arguments", tuple(self._later_reads()))))
@@ -341,6 +346,8 @@ class InitBody(Renderer):
     def _if(self, step: If) -> list[Statement]:
         then, otherwise = self._block(step.then), self._block(step.otherwise)
         if not then:
+            if otherwise and self._rules_out(step):
+                return otherwise
             return [Statement(f"if {self(negated(step.test))}:", body=otherwise)] if otherwise else []
         statements = [Statement(f"if {self(step.test)}:", body=then)]
         if len(then) == 1 and then[0].code.startswith("raise ") and not otherwise:
@@ -354,6 +361,18 @@ class InitBody(Renderer):
             otherwise[0].code = "el" + otherwise[0].code
             return statements + otherwise
         return statements + ([Statement("else:", body=otherwise)] if otherwise else [])
+
+    def _rules_out(self, step: If) -> bool:
+        """Whether all that follows in its chain of `elif`s compares the same thing with other constants."""
+        subject, values = _compared(step.test)
+        while subject is not None and (rest := self.order.get(step.otherwise, [])):
+            if len(rest) > 1 or not isinstance(rest[0], If):
+                return False
+            step = rest[0]
+            other, others = _compared(step.test)
+            if other != subject or any(value in values for value in others):
+                return False
+        return subject is not None
 
     def _loop(self, loop: Loop) -> list[Statement]:
         carries = [step for step in self.order.get(loop.carries, ()) if isinstance(step, Carry)]
@@ -397,6 +416,15 @@ class InitBody(Renderer):
     @staticmethod
     def _is_in_setup(origin: ast.stmt, file: File) -> bool:
         return any(getattr(node, "name", "") == "setup" for node in file.ancestors(origin))
+
+
+def _compared(test: Sym) -> tuple[Sym | None, tuple[object, ...]]:
+    """`x` and the constants, for `x == "a"` and `x in ("a", "b")`."""
+    test = settled(test)
+    if isinstance(test, Op) and test.name in ("==", "in") and (known := constant(test.args[1])):
+        if test.name == "==" or isinstance(known.value, tuple):
+            return test.args[0], (known.value,) if test.name == "==" else known.value
+    return None, ()
 
 
 def _loops_round(step: Step | None, var: Var) -> list[Loop]:

@@ -51,7 +51,10 @@ def add_parameters(output: FileOutput, function: ast.FunctionDef | ast.Lambda, n
         end = max(file.span(node)[1] for node in (*existing, *defaults(spec).values()))
         tail = re.compile(r"\s*,\s*/").match(file.text, end)
         end = tail.end() if tail else end
-        output.edits.replace_span(end, end, ", ".join(["", *names]))
+        line = file.lines[existing[-1].lineno - 1]
+        is_one_per_line = line.lstrip().startswith(existing[-1].arg) and file.text[end] == ","
+        separator = f",\n{line[: len(line) - len(line.lstrip())]}" if is_one_per_line else ", "
+        output.edits.replace_span(end, end, separator.join(["", *names]))
     else:
         opening = re.compile(r"lambda|\(").search(file.text, file.span(function)[0])
         assert opening is not None

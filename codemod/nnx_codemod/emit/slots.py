@@ -162,9 +162,18 @@ class Slots:
                 continue
             twins.append(slot)
             numbers[wish, bool(slot.levels)] += 1
+            others = (
+                [other for other, (name, _) in wishes.items() if name == wish and other is not slot]
+                if is_given and counts[wish, False] > 1
+                else []
+            )
+            is_shared = bool(others) and all(
+                wishes[other][1] and not other.levels and are_exclusive(slot.site, other.site)
+                for other in others
+            )
             number = (
                 ""
-                if counts[wish, bool(slot.levels)] == 1
+                if counts[wish, bool(slot.levels)] == 1 or is_shared
                 else f"{'_' * wish[-1].isdigit()}{numbers[wish, bool(slot.levels)]}"
             )
             slot.singular, stem = wish + number, plural(wish) if slot.levels else wish

@@ -327,6 +327,7 @@ class _Binding:
         )
         is_good = not is_unknown(closed) and not is_foreign
         is_short = sum(1 for _ in written(closed)) <= _LONGEST_CLOSED_FORM
-        if outlet.inner is not None and not (is_good and is_short) and not self.site.real.lazy:
+        is_readable = outlet.inner is not None and self.m.reads_exports and not self.site.real.lazy
+        if is_readable and not (is_good and is_short):
             return Export(self.site.ref, self.site.real, outlet, closed if is_good else Unknown())
         return Unknown() if is_foreign else closed

@@ -44,11 +44,15 @@ class Interpreter(Machine):
         return calls.apply(self, function, arguments, node, is_direct=is_direct)
 
 
-def interpret(cls: ModuleClass, context: Context, *, probing: bool = False) -> Interpreter:
+def interpret(
+    cls: ModuleClass, context: Context, *, probing: bool = False, reads_exports: bool = True
+) -> Interpreter:
     factories: frozenset[ast.Call] = frozenset()
     while True:
+        m = Interpreter(cls, context, probing=probing, factories=factories)
+        m.reads_exports = reads_exports
         try:
-            return _run(Interpreter(cls, context, probing=probing, factories=factories))
+            return _run(m)
         except FoundFactory as found:
             if found.node in factories:
                 message = f"{quoted(found.node.func)} gives a layer in a way that cannot be followed"

@@ -170,6 +170,8 @@ class Machine:
         self.index = cls.index
         #: Whether `jax.eval_shape` may stand in where arithmetic fails.
         self.probing = probing
+        #: Whether a size may come from an attribute of a child.
+        self.reads_exports = True
         #: Calls whose results turned out, on an earlier attempt, to be used as modules.
         self.factories = factories
         self.factory_fields = context.factory_fields(cls)
