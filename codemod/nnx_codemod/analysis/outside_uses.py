@@ -67,6 +67,14 @@ def _patched(classes: Classes) -> Found:
         for name in classes.names & file.mentions.keys():
             for node in file.mentions[name]:
                 attribute = file.parent(node)
+                if isinstance(attribute, ast.Call) and attribute.args[:1] == [node]:
+                    is_patch = ast.unparse(attribute.func).endswith(
+                        ("setattr", "patch.object", "patch.multiple")
+                    )
+                    if is_patch and (cls := classes.of(node, file)):
+                        yield cls, reason(
+                            "changed-from-outside", f"{quoted(attribute.func)} patches it", node, file
+                        )
                 if not isinstance(attribute, ast.Attribute) or (cls := classes.of(node, file)) is None:
                     continue
                 user, found = file.parent(attribute), cls.method(attribute.attr)
