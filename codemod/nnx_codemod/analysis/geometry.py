@@ -72,6 +72,8 @@ class Geometry:
     wanted: set[Input] = field(default_factory=set)
     #: Inputs that were used as arrays.
     arrays: set[Input] = field(default_factory=set)
+    #: Inputs that are declared as lists, tuples or dicts.
+    containers: frozenset[Input] = frozenset()
     #: Whether a size may be read from a whole shape, if nothing shorter gives it.
     may_spell_shapes: bool = False
 
@@ -87,7 +89,7 @@ class Geometry:
         """The shape of a value that is used as an array. A build-time expression counts as a scalar."""
         if isinstance(value, Array):
             return self.expand(value.shape)
-        if isinstance(value, Input):
+        if isinstance(value, Input) and value not in self.containers:
             self.arrays.add(value)
             return self.expand((Span(Query(value, "shape")),))
         if isinstance(value, Choice):

@@ -62,7 +62,7 @@ class Changes:
     assigned: set[str]
     #: Changed in place, or by `+=`.
     grown: set[str]
-    #: Unpacked, indexed by a number or compared with `None`: perhaps no array.
+    #: Unpacked, changed in place, indexed by a number or compared with `None`: perhaps no array.
     inspected: set[str]
 
 
@@ -291,10 +291,11 @@ def changes_in(nodes: list[ast.AST]) -> Changes:
             changes.assigned.add(node.name)
         elif isinstance(node, ast.Attribute) and node.attr in MUTATORS:
             changes.grown.add(variable_name(node.value) or "")
+            changes.inspected.add(variable_name(node.value) or "")
         elif isinstance(node, ast.Subscript):
             if not isinstance(node.ctx, ast.Load):
                 changes.grown.add(variable_name(node.value) or "")
-            elif not isinstance(node.slice, ast.Tuple):
+            if not isinstance(node.slice, ast.Tuple):
                 changes.inspected.add(variable_name(node.value) or "")
         elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
             changes.inspected.add(variable_name(node.left) or "")

@@ -20,6 +20,7 @@ from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self,
 from nnx_codemod.project.file import defaults, parameters
 
 _SCALAR_TYPES = re.compile(r"(Optional\[)?(int|float|bool|str)\]?( \| None)?")
+_CONTAINER_TYPES = re.compile(r"(?i)(Optional\[)?(\w+\.)*(list|tuple|sequence|dict|mapping)\b")
 _SETUP = ("__post_init__", "setup")
 
 
@@ -123,6 +124,8 @@ def _run_method(m: Machine, node: ast.FunctionDef, owner: ModuleClass) -> Value:
         is_scalar = _SCALAR_TYPES.fullmatch(annotation) or isinstance(
             getattr(given, "value", None), int | float | str
         )
+        if _CONTAINER_TYPES.match(annotation):
+            m.geometry.containers |= {source}
         if m.defaults.get(source) == NONE:
             m.found.optional.add(source)
         variables[arg.arg] = Query(source, "value") if is_scalar else source

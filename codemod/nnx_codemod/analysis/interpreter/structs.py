@@ -66,6 +66,8 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
     """Code for the shape and dtype of a call-time value."""
     if isinstance(node, ast.Name) and (known := _as_sym(m.lookup(f"~{node.id}"))):
         return known
+    if isinstance(value, Input) and value in m.geometry.containers:
+        return Unknown("its input is a container of arrays")
     if isinstance(value, Input):
         if _is_key(m, value):
             return call(Library("jax.random.key"), Const(0))
@@ -129,6 +131,8 @@ class _Probe:
         self.arrays: dict[str, Sym] = {}
 
     def of(self, node: ast.expr) -> Sym:
+        if any(not guard.staged for guard in self.m.path.guards):
+            raise _NotProbeable  # no call may ever get here, and then the step need not suit the inputs
         body = self._code(node)
         parameters = self.layers | self.arrays
         function = Text((f"lambda {', '.join(parameters)}: " if parameters else "lambda: ", body), LOOSE)
