@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.lifted_syntax import is_lifted_call
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.project.file import File
@@ -17,7 +18,6 @@ FUNCTIONAL_API = frozenset({"apply", "init", "init_with_output", "bind", "clone"
 
 _HARMLESS_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase", "abc.ABC", "typing.Generic", "object")
 _HARMLESS_CLASS_DECORATORS = ("typing.final", "typing_extensions.final", "gin.configurable")
-_NUMPY_SCALARS = (".prod", ".sqrt", ".log", ".log2", ".ceil", ".floor", ".sum", ".max", ".min", ".dtype")
 _TAKE_SELF = frozenset(
     "getattr hasattr setattr object.__setattr__ isinstance type super id repr jax.vmap flax.linen.share_scope".split()
 )
@@ -49,49 +49,8 @@ def check(cls: ModuleClass) -> None:
             raise Unsupported(
                 "name-clash", f"the field `{name}` has a name that is needed", spec.node, spec.file
             )
-    _check_numpy_attributes(cls)
     if any("name" in member.own_fields for member in cls.lineage):
         raise Unsupported("module-api", "it redefines the field `name`", cls.node, cls.file)
-
-
-def _check_numpy_attributes(cls: ModuleClass) -> None:
-    setups = [
-        (member.own_methods["setup"], member.file) for member in cls.lineage if "setup" in member.own_methods
-    ]
-    arrays = {
-        target.attr
-        for setup, file in setups
-        for node in descendants(setup)
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call)
-        if cls.index.external_name(node.value.func, file).startswith("numpy.")
-        if not cls.index.external_name(node.value.func, file).endswith(_NUMPY_SCALARS)
-        for target in node.targets
-        if isinstance(target, ast.Attribute)
-    }
-    for member in cls.lineage if arrays else ():
-        for method in (method for name, method in member.own_methods.items() if name != "setup"):
-            for node in descendants(method):
-                if isinstance(node, ast.Attribute) and node.attr in arrays and _needs_its_value(member, node):
-                    message = f"it needs the values of {quoted(node)} while tracing"
-                    raise Unsupported("numpy-attribute", message, node, member.file)
-
-
-def _needs_its_value(cls: ModuleClass, node: ast.AST) -> bool:
-    for parent in cls.file.ancestors(node):
-        if isinstance(parent, ast.Attribute) and parent.attr in ("shape", "ndim", "size", "dtype"):
-            return False
-        if isinstance(parent, ast.Slice) or node is getattr(parent, "test", None):
-            return not (isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot))
-        if isinstance(parent, ast.Call) and parent.func is not node:
-            name = cls.index.external_name(parent.func, cls.file)
-            is_layout = name.endswith(("split", "reshape", "repeat")) and parent.args[:1] != [node]
-            return (
-                is_layout or name in ("int", "float", "bool", "range") or name.startswith(("numpy.", "math."))
-            )
-        if isinstance(parent, ast.stmt) or getattr(parent, "attr", "") in ("item", "tolist"):
-            return not isinstance(parent, ast.stmt)
-        node = parent
-    return False
 
 
 def _check_module(cls: ModuleClass) -> None:
@@ -216,6 +175,7 @@ def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
         return (
             parent.func is name
             or is_base_method
+            or is_lifted_call(parent, file, cls.index)
             or _only_uses_fields_and_parameters(cls, parent, name)
             or (callee in _TAKE_SELF and not is_cloned)
         )

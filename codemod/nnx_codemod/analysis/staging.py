@@ -17,6 +17,7 @@ from nnx_codemod.analysis.factory_code import check_factories, native_factory
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
+from nnx_codemod.analysis.numpy_attributes import check_numpy_attributes
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Step
 from nnx_codemod.analysis.scanned_methods import scanned
@@ -98,6 +99,7 @@ class Staged:
 def stage(cls: ModuleClass, context: Context) -> Staged:
     """Raises `Unsupported` if the class has to stay Linen, and `Refused` if it should be tried again."""
     eligibility.check(cls)
+    check_numpy_attributes(cls)
     try:
         staged = _best_staging(cls, context)
     except Unsupported:
