@@ -3,6 +3,7 @@
 from nnx_runtime.adapter.classes import NNXToLinen
 from nnx_runtime.layers.attention import exact_attention
 from nnx_runtime.layers.gru import GRUCell
+from nnx_runtime.layers.normalization import normalize
 from nnx_runtime.layers.weight_norms import SpectralNorm, WeightNorm
 from nnx_runtime.sharding import partition_specs
 from nnx_runtime.weights import load_linen_variables, to_linen_variables
@@ -18,6 +19,7 @@ __all__ = [
     "exact_attention",
     "lazy_init",
     "load_linen_variables",
+    "normalize",
     "partition_specs",
     "to_linen_variables",
 ]

@@ -15,6 +15,9 @@ from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId
 from nnx_codemod.rules.linen_names import MODULE_CLASSES, linen_name, stored_name
 
+#: In the order in which Linen runs them.
+SETUP_METHODS = ("__post_init__", "setup")
+
 _COMPACT = re.compile(rb"@[\w.]*compact\b")
 
 
@@ -106,16 +109,19 @@ class ModuleClass:
 
     def reads_only_fields(self, method: ast.FunctionDef) -> bool:
         """Whether a method is a plain function of the fields, which any object that has them can borrow."""
-        uses = (self.file.parent(n) for n in descendants(method) if getattr(n, "id", "") in ("self", "super"))
         return (
             not method.decorator_list
-            and method.name not in ("setup", "__post_init__")
-            and all(
-                isinstance(use, ast.Attribute)
-                and use.attr in self.fields
-                and stored_name(use.attr) == use.attr
-                for use in uses
-            )
+            and method.name not in SETUP_METHODS
+            and all(self.only_reads(method, name, self.file) for name in ("self", "super"))
+        )
+
+    def only_reads(self, function: ast.AST, variable: str, file: File, extra: tuple[str, ...] = ()) -> bool:
+        """Whether all that a function does with a variable is to read these attributes, or fields that keep their name."""
+        allowed = {name for name in self.fields if stored_name(name) == name}.union(extra)
+        uses = (file.parent(node) for node in descendants(function) if getattr(node, "id", "") == variable)
+        return all(
+            isinstance(use, ast.Attribute) and isinstance(use.ctx, ast.Load) and use.attr in allowed
+            for use in uses
         )
 
     def is_compact(self, node: ast.FunctionDef) -> bool:
@@ -324,6 +330,9 @@ class Classes:
                     last = getattr(value, "id", None) or getattr(value, "attr", None)
                     if last in names or (isinstance(node, ast.alias) and node.name in names):
                         yield name
+
+    def family_of(self, cls: ModuleClass) -> list[ModuleClass]:
+        return self.families().get(cls, [cls])
 
     def families(self) -> dict[ModuleClass, list[ModuleClass]]:
         """Each class with all that share code with it by inheritance, bases first."""

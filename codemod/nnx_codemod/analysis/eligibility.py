@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import itertools
 
-from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.lifted_syntax import is_lifted_call
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.scanned_methods import scanned
@@ -15,6 +16,9 @@ from nnx_codemod.rules.linen_names import MODULE_API, NNX_MODULE_API, linen_name
 
 #: Methods of `linen.Module` that take the variables as an argument, and so work on the adapter.
 FUNCTIONAL_API = frozenset({"apply", "init", "init_with_output", "bind", "clone", "tabulate"})
+
+#: Makes the parameters of a norm in the module that it is given.
+NORMALIZE = "flax.linen.normalization._normalize"
 
 _HARMLESS_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase", "abc.ABC", "typing.Generic", "object")
 _HARMLESS_CLASS_DECORATORS = ("typing.final", "typing_extensions.final", "gin.configurable")
@@ -175,6 +179,7 @@ def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
         return (
             parent.func is name
             or is_base_method
+            or callee == NORMALIZE
             or is_lifted_call(parent, file, cls.index)
             or _only_uses_fields_and_parameters(cls, parent, name)
             or (callee in _TAKE_SELF and not is_cloned)
@@ -183,23 +188,20 @@ def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
 
 
 def _only_uses_fields_and_parameters(cls: ModuleClass, call: ast.Call, argument: ast.Name) -> bool:
-    target = cls.index.resolve(call.func, cls.file)
-    if (
-        not isinstance(target, Definition)
-        or not isinstance(target.node, ast.FunctionDef)
-        or argument not in call.args
-    ):
+    """Whether the function that is handed `self` needs nothing of it that an NNX module lacks."""
+    own = cls.method(getattr(call.func, "attr", "")) if ast.unparse(call.func).startswith("self.") else None
+    target = Definition(own[0], own[1].file) if own else cls.index.resolve(call.func, cls.file)
+    if not isinstance(target, Definition) or not isinstance(function := target.node, ast.FunctionDef):
         return False
-    names = [arg.arg for arg in target.node.args.args[call.args.index(argument) :]][:1]
-    uses = [node for node in descendants(target.node) if isinstance(node, ast.Name) and node.id in names]
-    readers = [target.file.parent(use) for use in uses]
-    is_method = isinstance(target.file.parent(target.node), ast.ClassDef)
-    if is_method and (target.node.decorator_list or target.node.name in ("setup", "__post_init__")):
+    before = list(itertools.takewhile(lambda arg: not isinstance(arg, ast.Starred), call.args))
+    if argument not in before or function.args.posonlyargs:
+        return False
+    names = [arg.arg for arg in function.args.args[before.index(argument) + bool(own) :]][:1]
+    is_method = isinstance(target.file.parent(function), ast.ClassDef)
+    if is_method and (function.decorator_list or function.name in SETUP_METHODS):
         return False  # it gets rewritten for its own class
-    fields = set(cls.fields) - NNX_MODULE_API | ({"param"} if names == ["self"] and not is_method else set())
-    return bool(names) and all(
-        isinstance(r, ast.Attribute) and isinstance(r.ctx, ast.Load) and r.attr in fields for r in readers
-    )
+    extra = ("param",) if names == ["self"] and not is_method else ()
+    return bool(names) and cls.only_reads(function, names[0], target.file, extra)
 
 
 def _check_mixin(cls: ModuleClass, mixin: ModuleClass) -> None:

@@ -18,7 +18,7 @@ NAME = "__post_init__"
 
 def keeps_post_init(cls: ModuleClass, flows: Flows) -> bool:
     """The same for all of a family, whose methods call each other."""
-    family = flows.classes.families().get(cls, [cls])
+    family = flows.classes.family_of(cls)
     owners = {base for member in family for base in member.lineage if NAME in base.own_methods}
     return any(map(changed_fields, family)) and all(_is_plain(owner, flows) for owner in owners)
 

@@ -6,7 +6,8 @@ import ast
 import re
 
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.eligibility import is_protocol
+from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
+from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.scanned_methods import ScannedMethod, scanned
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.emit.constructor import Constructor
@@ -30,6 +31,7 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
         respell_linen(staged.cls.node, outputs[staged.cls.file])
     editor = MethodEditor(family, slots, outputs)
     removed = editor.write()
+    _check_norms_are_translated(editor)
     for function, file in editor.helpers.items():
         respell_linen(function, outputs[file])
     constructors: dict[ModuleClass, tuple[Constructor, list[str]]] = {}
@@ -57,6 +59,15 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
             removed,
         )
     return editor.helpers
+
+
+def _check_norms_are_translated(editor: MethodEditor) -> None:
+    for method, cls in editor.methods.items():
+        for node in editor.survivors.walk(method) if "_normalize" in cls.file.text else ():
+            if isinstance(node, ast.Call) and cls.index.external_name(node.func, cls.file) == NORMALIZE:
+                raise Unsupported(
+                    "self-escapes", "it calls `_normalize` where that could not be followed", node, cls.file
+                )
 
 
 def respell_linen(root: ast.AST, output: FileOutput) -> None:

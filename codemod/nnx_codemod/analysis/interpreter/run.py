@@ -6,7 +6,7 @@ import ast
 import re
 
 from nnx_codemod.analysis import post_init
-from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.eligibility import is_functional
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.interpreter import calls, expressions, functions, lifts, probes, statements
@@ -21,7 +21,6 @@ from nnx_codemod.project.file import defaults, parameters
 
 _SCALAR_TYPES = re.compile(r"(Optional\[)?(int|float|bool|str)\]?( \| None)?")
 _CONTAINER_TYPES = re.compile(r"(?i)(Optional\[)?(\w+\.)*(list|tuple|sequence|dict|mapping)\b")
-_SETUP = ("__post_init__", "setup")
 
 
 class Interpreter(Machine):
@@ -62,7 +61,7 @@ def interpret(
 
 
 def _run(m: Interpreter) -> Interpreter:
-    for name in _SETUP if m.cls.framework == "linen" else ("__init__",):
+    for name in SETUP_METHODS if m.cls.framework == "linen" else ("__init__",):
         found = m.cls.method(name)
         if found and name == post_init.NAME and post_init.keeps_post_init(m.cls, m.flows):
             _call_post_init(m)
@@ -88,7 +87,9 @@ def _call_post_init(m: Machine) -> None:
 
 def _methods(cls: ModuleClass) -> list[tuple[ast.FunctionDef, ModuleClass]]:
     """The methods that callers may use, `__call__` first and private helpers last."""
-    names = dict.fromkeys(name for member in cls.lineage for name in member.own_methods if name not in _SETUP)
+    names = dict.fromkeys(
+        name for member in cls.lineage for name in member.own_methods if name not in SETUP_METHODS
+    )
     methods = [found for name in names if (found := cls.method(name)) and found[1].framework]
     methods = [
         (node, owner)
