@@ -51,7 +51,7 @@ class Rematerialised(Sym):
 
 
 def mapping_lift(site: Site) -> Transformed | None:
-    return next((lift for lift in site.lifts if lift.transform in (SCAN, VMAP)), None)
+    return next((lift for lift in site.lifts if lift.transform in (SCAN, VMAP)), site.stacked_by)
 
 
 def _option(lift: Transformed, name: str) -> Value | None:
@@ -157,7 +157,7 @@ def _metadata(lift: Transformed) -> dict[str, Sym]:
 def lifted_construction(site: Site, construction: Sym) -> Sym:
     """Build one module for each step, with its own keys."""
     lift = mapping_lift(site)
-    if lift is None or not is_stacked(lift):
+    if lift is None or not (site.stacked_by or is_stacked(lift)):
         return construction
     given = _option(lift, "length") or _option(lift, "axis_size")
     count = code_of(given) if given and constant(given) != NONE else site.sizes.get(LENGTH)

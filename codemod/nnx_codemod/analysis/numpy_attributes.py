@@ -3,13 +3,15 @@
 import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.problems import Unsupported, quoted
+from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import descendants
 
 _NUMPY_SCALARS = (".prod", ".sqrt", ".log", ".log2", ".ceil", ".floor", ".sum", ".max", ".min", ".dtype")
 
 
-def check_numpy_attributes(cls: ModuleClass) -> None:
+def numpy_values_needed(cls: ModuleClass) -> dict[str, tuple[ast.Attribute, File]]:
+    """Each such attribute, with a place that needs its values."""
+    found: dict[str, tuple[ast.Attribute, File]] = {}
     setups = [
         (member.own_methods["setup"], member.file) for member in cls.lineage if "setup" in member.own_methods
     ]
@@ -27,8 +29,8 @@ def check_numpy_attributes(cls: ModuleClass) -> None:
         for method in (method for name, method in member.own_methods.items() if name != "setup"):
             for node in descendants(method):
                 if isinstance(node, ast.Attribute) and node.attr in arrays and _needs_its_value(member, node):
-                    message = f"it needs the values of {quoted(node)} while tracing"
-                    raise Unsupported("numpy-attribute", message, node, member.file)
+                    found.setdefault(node.attr, (node, member.file))
+    return found
 
 
 def _needs_its_value(cls: ModuleClass, node: ast.AST) -> bool:

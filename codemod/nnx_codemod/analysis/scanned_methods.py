@@ -1,4 +1,4 @@
-"""Methods under `nn.scan` whose steps share their weights, as in a recurrent layer."""
+"""Methods under `nn.remat`, or under an `nn.scan` whose steps share their weights, as in a recurrent layer."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 from nnx_codemod.analysis.classes import ModuleClass
 
+_REMAT = ("flax.linen.remat", "flax.linen.checkpoint")
+_REMAT_OPTIONS = ("prevent_cse", "static_argnums", "policy")
 _KEPT_OPTIONS = ("reverse", "unroll", "length")
 
 
@@ -62,3 +64,29 @@ def _literal(cls: ModuleClass, node: ast.expr) -> object:
         return ast.literal_eval(node)
     except (ValueError, TypeError):
         return node
+
+
+def rematerialised(cls: ModuleClass, method: ast.FunctionDef) -> ast.expr | None:
+    """The decorator that puts a method under `nn.remat`, if `nnx.remat` does the same."""
+    names = cls.decorators(method)
+    if not names or names[0] not in _REMAT or set(names[1:]) - {"flax.linen.compact"}:
+        return None
+    decorator = method.decorator_list[0]
+    options = {keyword.arg: keyword.value for keyword in getattr(decorator, "keywords", ())}
+    if isinstance(decorator, ast.Call) and len(decorator.args) != 1 or {*options} - {*_REMAT_OPTIONS}:
+        return None
+    return decorator if keeps_static_defaults(method.args, options.get("static_argnums"), 0) else None
+
+
+def keeps_static_defaults(spec: ast.arguments, static_argnums: ast.expr | None, given: int) -> bool:
+    """`nnx.remat` passes the defaults of those arguments that a call leaves out, and so would trace them."""
+    try:
+        static = ast.literal_eval(static_argnums) if static_argnums else ()
+    except ValueError:
+        static = ()
+    static = static if isinstance(static, tuple | list) else (static,)
+    first = len(spec.posonlyargs) + len(spec.args) - len(spec.defaults)
+    return not (spec.kwonlyargs or spec.kwarg) and all(
+        position < given or position in static or ast.unparse(default) == "None"
+        for position, default in enumerate(spec.defaults, first)
+    )

@@ -10,7 +10,7 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Assign, Guard, Loop
 from nnx_codemod.analysis.summary import FLAG
-from nnx_codemod.analysis.symbols import Input, Sym, Value, Var
+from nnx_codemod.analysis.symbols import FALSE, Input, Sym, Value, Var, constant
 from nnx_codemod.analysis.values import Argument, Arguments, Partial, Transformed
 from nnx_codemod.report.model import Reason
 from nnx_codemod.rules.layers.rule import LayerRule
@@ -50,6 +50,8 @@ class Use:
     sizes: dict[str, Sym] = field(default_factory=dict)
     #: The constructor's arguments whose source text means the same here.
     in_reach: frozenset[str] = frozenset()
+    #: Whether it is made by a function whose transform gives each step a layer of its own.
+    is_stacked: bool = False
 
 
 @dataclass(eq=False)
@@ -84,6 +86,8 @@ class Site:
     plain_callee: Sym | None = None
     #: Innermost first.
     lifts: tuple[Transformed, ...] = ()
+    #: A transform that is handed it with a function, and gives each step a layer of its own.
+    stacked_by: Transformed | None = None
     arguments: Arguments = field(default_factory=Arguments)
     fields: dict[str, Argument] = field(default_factory=dict)
     partial: Partial | None = None
@@ -158,6 +162,22 @@ class Site:
     @property
     def is_eager(self) -> bool:
         return not self.lazy and not self.is_late and (self.summary is None or self.summary.is_eager)
+
+    @property
+    def collections(self) -> frozenset[str]:
+        """Those of its variables, however deep."""
+        own = {self.collection}
+        if self.rule and "decode" in self.fields and constant(self.fields["decode"].value) != FALSE:
+            own.add("cache")
+        if self.rule and self.rule.linen in ("BatchNorm", "SpectralNorm"):
+            own.add("batch_stats")
+        return frozenset(own).union(self.summary.collections if self.summary else ())
+
+    @property
+    def draws_keys(self) -> bool:
+        if self.rule:
+            return self.label == "Dropout" or "dropout_rate" in self.fields
+        return self.summary is not None and self.summary.draws_keys
 
     def problem(self, code: str, message: str) -> Unsupported:
         return Unsupported(code, message, self.anchor, self.anchor_frame.file)

@@ -17,10 +17,10 @@ from nnx_codemod.analysis.factory_code import check_factories, native_factory
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
-from nnx_codemod.analysis.numpy_attributes import check_numpy_attributes
+from nnx_codemod.analysis.lift_checks import check_lifted_code
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Step
-from nnx_codemod.analysis.scanned_methods import scanned
+from nnx_codemod.analysis.property_staging import detach_properties
 from nnx_codemod.analysis.schedule import Cycle, schedule
 from nnx_codemod.analysis.site import Site, Use
 from nnx_codemod.analysis.size_arguments import SizeArguments, input_facts
@@ -99,26 +99,15 @@ class Staged:
 def stage(cls: ModuleClass, context: Context) -> Staged:
     """Raises `Unsupported` if the class has to stay Linen, and `Refused` if it should be tried again."""
     eligibility.check(cls)
-    check_numpy_attributes(cls)
     try:
         staged = _best_staging(cls, context)
     except Unsupported:
         if fields := context.factory_fields(cls):
             raise Refused(frozenset(fields)) from None
         raise
-    _check_scanned_methods(staged)
+    check_lifted_code(staged)
     check_factories(staged.m, ((site, [use for _, use in pairs]) for site, pairs in staged.sites.items()))
     return staged
-
-
-def _check_scanned_methods(staged: Staged) -> None:
-    """NNX's `scan` cannot change what all its steps share."""
-    summary = staged.summary
-    for owner in staged.cls.lineage:
-        for scan in filter(None, (scanned(owner, method) for method in owner.own_methods.values())):
-            if summary.collections or summary.draws_keys or summary.sows or not summary.is_eager:
-                message = "its scanned method has state, draws keys or holds a layer that is wrapped"
-                raise Unsupported("linen-transform", message, scan.decorator, owner.file)
 
 
 def _best_staging(cls: ModuleClass, context: Context) -> Staged:
@@ -153,6 +142,7 @@ def _best_staging(cls: ModuleClass, context: Context) -> Staged:
 
 
 def _stage(m: Interpreter) -> Staged:
+    detach_properties(m)
     staged = Staged(m, {site: [] for site in m.found.sites if site.twin is None})
     for site in m.found.sites:
         staged.sites[site.real] += [(site, use) for use in site.uses]

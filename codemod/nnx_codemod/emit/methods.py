@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from nnx_codemod.analysis import post_init
 from nnx_codemod.analysis.call_edits import NORM_OPTIONS, CallEdit, signature
-from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
+from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import FUNCTIONAL_API, is_functional
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.site import Member, Site, Source
@@ -17,10 +18,11 @@ from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import ATOM, Sym, walk
 from nnx_codemod.analysis.values import Each, Seq, Weight, holds, members, options
 from nnx_codemod.analysis.variable_code import variable_type
-from nnx_codemod.emit.code import Renderer
+from nnx_codemod.emit.code import PRECEDENCE, Renderer
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.lookups import Lookups
 from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.emit.properties import write_properties
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
 from nnx_codemod.emit.slots import Slots
 from nnx_codemod.project.file import File, is_docstring
@@ -29,8 +31,6 @@ from nnx_codemod.rules.linen_names import MODULE_API, stored_name
 
 K = TypeVar("K", bound=ast.AST)
 V = TypeVar("V")
-
-SETUP_METHODS = ("setup", "__post_init__")
 
 
 class _MethodRenderer(Renderer):
@@ -101,6 +101,8 @@ class MethodEditor:
         for method, cls in self.methods.items():
             if method not in self.survivors.removed:
                 self._edit_attributes(method, cls)
+        for cls in self.classes:
+            self._write_properties(cls)
         for function, file in self._functions():
             self._remove_statements(function, file)
         return self.survivors.removed
@@ -170,7 +172,7 @@ class MethodEditor:
                 if (
                     isinstance(node, ast.Attribute)
                     and is_own
-                    and node.attr in MODULE_API - {"sow"}
+                    and node.attr in MODULE_API - {"sow", "perturb"}
                     and node not in late
                 ):
                     if not any(node.attr in cls.fields for cls in self.classes):
@@ -208,11 +210,11 @@ class MethodEditor:
         output, render = self.outputs[file], self._render(node, file)
         indent, parent = file.indent(file.statement_of(node)), file.parent(node)
         is_operand = isinstance(parent, ast.BinOp | ast.Compare | ast.Attribute | ast.Subscript)
+        is_bound = isinstance(parent, ast.UnaryOp | ast.BoolOp | ast.IfExp | ast.Starred)
+        level = ATOM if is_operand else PRECEDENCE["or"] if is_bound else 0
         output.edits.replace(
             node,
-            lambda: output.formatter.indented(render(code, ATOM if is_operand else 0), indent).removeprefix(
-                indent
-            ),
+            lambda: output.formatter.indented(render(code, level), indent).removeprefix(indent),
         )
 
     def _edit_call(self, node: ast.Call, edit: CallEdit, file: File) -> None:
@@ -319,6 +321,12 @@ class MethodEditor:
                 end = file.span(node)[1]
                 self.outputs[file].edits.replace_span(end - len(name), end, new)
 
+    def _write_properties(self, cls: ModuleClass) -> None:
+        properties, output = properties_of(cls, self.family[0].m.flows), self.outputs[cls.file]
+        related = [staged for staged in self.family if cls in staged.cls.lineage]
+        if properties.derived:
+            write_properties(cls, properties, output, lambda node: _new_read(node, related, output))
+
     def _edit_attributes(self, method: ast.FunctionDef, cls: ModuleClass) -> None:
         output = self.outputs[cls.file]
         related = [staged for staged in self.family if cls in staged.cls.lineage]
@@ -331,11 +339,7 @@ class MethodEditor:
                 node.attr in staged.summary.call_fields for staged in related
             ):
                 output.edits.replace(node, node.attr)
-            elif stored_name(node.attr) != node.attr and any(
-                node.attr in staged.cls.fields for staged in related
-            ):
-                output.edits.replace(node, f"self.{stored_name(node.attr)}")
-            elif code := _weight_read(node, related, output):
+            elif code := _new_read(node, related, output):
                 output.edits.replace(node, code)
 
     def _remove_statements(self, function: ast.AST, file: File) -> None:
@@ -372,6 +376,12 @@ def _is_bound(method: ast.FunctionDef, cls: ModuleClass) -> bool:
     return not is_functional(method) and not {"staticmethod", "classmethod"} & set(cls.decorators(method))
 
 
+def _new_read(node: ast.Attribute, related: list[Staged], output: FileOutput) -> str | None:
+    if stored_name(node.attr) != node.attr and any(node.attr in staged.cls.fields for staged in related):
+        return f"self.{stored_name(node.attr)}"
+    return _weight_read(node, related, output)
+
+
 def _weight_read(node: ast.Attribute, related: list[Staged], output: FileOutput) -> str | None:
     """A parameter from `setup` is an `nnx.Param` now, which has to be unwrapped."""
     values = [
@@ -383,21 +393,23 @@ def _weight_read(node: ast.Attribute, related: list[Staged], output: FileOutput)
     parent, code = file.parent(node), f"self.{node.attr}"
     if not values or (isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot)):
         return None
-    kinds = [option for value in values for option in options(value)]
+    seen = [value for staged in related for value in staged.m.found.weight_reads.get(node, ())]
+    kinds = [option for value in seen or values for option in options(value)]
+    if len({type(kind) for kind in kinds if holds(kind, Weight)}) > 1:
+        raise Unsupported("unusual-code", f"`{code}` may be one parameter or several", node, file)
+    if not any(holds(kind, Weight) for kind in kinds):
+        return None
     if any(isinstance(kind, Seq) and kind.kind != "dict" for kind in kinds):
         if not all(isinstance(m, Weight | Each) or m is kind for kind in kinds for m in members(kind)):
             raise Unsupported("unusual-code", f"`{code}` mixes parameters with other things", node, file)
         return f"[weight[...] for weight in {code}]"
     if any(holds(kind, Weight) and not isinstance(kind, Weight) for kind in kinds):
         return f"{{name: weight[...] for name, weight in {code}.items()}}"
-    is_certain = all(staged.m.found.certain_weights.get(node, True) for staged in related) and any(
-        node in staged.m.found.certain_weights for staged in related
-    )
     if isinstance(parent, ast.Subscript) and parent.value is node:
         return None
     return (
         f"{code}[...]"
-        if is_certain or all(isinstance(kind, Weight) for kind in kinds)
+        if all(isinstance(kind, Weight) for kind in kinds)
         else f"({code}[...] if isinstance({code}, {output.imports.spell('flax.nnx.Param')}) else {code})"
     )
 

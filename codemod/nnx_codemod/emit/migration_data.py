@@ -11,10 +11,24 @@ from dataclasses import dataclass
 from nnx_codemod.analysis import lifting, linen_order
 from nnx_codemod.analysis.interpreter.lifts import SCAN
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.site import Level, Site
+from nnx_codemod.analysis.program import Loop
+from nnx_codemod.analysis.site import Level, Member, Site
 from nnx_codemod.analysis.size_arguments import describe
 from nnx_codemod.analysis.staging import Staged
-from nnx_codemod.analysis.symbols import ATOM, Sym, Value, Var, expanded, unalias, walk
+from nnx_codemod.analysis.symbols import (
+    ATOM,
+    Query,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    all_of,
+    cond,
+    expanded,
+    negated,
+    unalias,
+    walk,
+)
 from nnx_codemod.analysis.values import Choice, Each, Layer, Map, Seq, Variable, Weight
 from nnx_codemod.emit.code import Rendered, Renderer
 from nnx_codemod.emit.output import FileOutput
@@ -44,16 +58,29 @@ def places(value: Value, place: Place = ()) -> Iterator[tuple[Place, Site]]:
         for key, held in value.entries:
             yield from places(held, (*place, f"[{key!r}]"))
     elif isinstance(value, Seq):
-        is_regular = len(value.items) == 1 and value.kind != "dict"
+        loops = _loops_that_fill(value)
         for position, item in enumerate(value.items):
-            loop = (
-                item.loop.final
-                if isinstance(item, Each) and item.loop and not item.guard and is_regular
-                else None
-            )
             while isinstance(item, Each):
-                loop, item = loop if not isinstance(item.item, Each) else None, item.item
-            yield from places(item, (*place, f"[{position}]" if value.is_fixed else Item(loop)))
+                item = item.item
+            yield from places(item, (*place, f"[{position}]" if value.is_fixed else Item(loops)))
+
+
+def _loops_that_fill(value: Seq) -> frozenset[Loop] | None:
+    """If item `n` comes from iteration `n` of a loop: that loop, and those that do so in other configurations."""
+    loops, guards = set(), []
+    for item in value.items if value.kind != "dict" else ():
+        tests = set()
+        while isinstance(item, Each) and item.loop is None and item.guard:
+            tests.add(item.guard)
+            item = item.item
+        if not isinstance(item, Each) or item.loop is None or item.guard or isinstance(item.item, Each):
+            return None
+        loops.add(item.loop.final)
+        guards.append(tests)
+    is_exclusive = all(
+        first & set(map(negated, second)) for first, second in itertools.combinations(guards, 2)
+    )
+    return frozenset(loops) if loops and is_exclusive else None
 
 
 def _key(place: Place, letters: Iterable[str]) -> str:
@@ -237,6 +264,8 @@ class MigrationData:
             ):
                 return self.string("*_#")
         site, letters = sites[0], ", ".join(["self", *(letter for _, letter in loops)])
+        if site.in_setup and site.kind != "layer" and (choice := self._by_configuration(sites, loops)):
+            return f"lambda {letters}: {choice}"
         if site.in_setup and all(each.kind == "layer" for each in sites) and "." not in key:
             self.recorded |= {each: "linen_name" for each in sites if each.name}
             if all(each.name for each in sites):
@@ -256,6 +285,22 @@ class MigrationData:
         index = ", ".join(letter for _, letter in loops)
         return f"lambda {letters}: self.{attribute}" + (f"[{index}]" if loops else "")
 
+    def _by_configuration(self, sites: list[Site], loops: list[tuple[object, str]]) -> str | None:
+        """The name, where exclusive branches of `setup` put different parameters in one place."""
+        letters = {index: letter for site in sites for index, letter in _letters(site, loops).items()}
+        names = [linen_order.name_code(site) or Unknown() for site in sites]
+        choice = names[-1]
+        for position, site in reversed(list(enumerate(sites[:-1]))):
+            later = sites[position + 1 :]
+            if not all(linen_order.are_exclusive(site, other) for other in later):
+                return None
+            tests = (guard.test for guard in site.guards if not all(guard in s.guards for s in later))
+            choice = cond(all_of(*tests), names[position], choice)
+        choice = expanded(choice)
+        if any(isinstance(p, Query | Unknown | Var) and p not in letters for p in walk(choice)):
+            return None
+        return _NameRenderer(self.output, self.staged.cls.node, letters)(choice)
+
     def _name(self, site: Site, loops: list[tuple[object, str]]) -> str | None:
         code = linen_order.name_code(site)
         if site.shares_scope:
@@ -266,12 +311,7 @@ class MigrationData:
                 if site.in_setup
                 else self.string(f"{linen_order.prefix(site)}_{'#' if site.number is None else site.number}")
             )
-        letters = {
-            unalias(level.index): letter
-            for level in site.levels
-            for loop, letter in loops
-            if loop == (level.loop.final if site.in_setup and level.loop else _loop_key(level))
-        }
+        letters = _letters(site, loops)
         if not linen_order.has_closed_name(site) or any(
             isinstance(p, Var) and p not in letters for p in walk(expanded(code))
         ):
@@ -290,8 +330,12 @@ class MigrationData:
             if (slot := self.slots.of.get(site)) and not site.is_dead
         ]
         named = [
-            *((site, _key(self._place(site), _LETTERS)) for site, _ in compact if site.lifts),
-            *((site, _key(place, _LETTERS)) for site, place in self._setup_places.items() if site.lifts),
+            *((site, _key(self._place(site), _LETTERS)) for site, _ in compact if lifting.mapping_lift(site)),
+            *(
+                (site, _key(place, _LETTERS))
+                for site, place in self._setup_places.items()
+                if lifting.mapping_lift(site)
+            ),
         ]
         flags = {}
         for member in staged.m.found.members:
@@ -299,6 +343,7 @@ class MigrationData:
                 question, *subject = (
                     member.key if member.kind == "flag" else ("is_mutable_collection", *member.key)
                 )
+                question = "uses_collection" if member == Member("sown", ("perturbations",)) else question
                 inner = "'" if self.output.formatter.quote == '"' else '"'
                 flags[self.slots.members[member]] = (
                     f"{question}({''.join(inner + s + inner for s in subject)})"
@@ -314,7 +359,8 @@ class MigrationData:
                 name: "scan" if lift.transform == SCAN else "vmap"
                 for site, name in named
                 if (lift := lifting.mapping_lift(site)) and not site.lazy
-            },
+            }
+            | dict.fromkeys(map(stored_name, staged.m.found.shared_fields), "shared"),
         }
         dicts = {"linen_names": self._names, "linen_sizes": self._sizes()}
         dicts |= {
@@ -358,6 +404,17 @@ class MigrationData:
             name: sources[0] if len(sources) == 1 else f"({', '.join(sources)})"
             for name, sources in written.items()
         }
+
+
+def _letters(site: Site, loops: list[tuple[object, str]]) -> dict[Sym, str]:
+    """The letter for the index of each loop round a site."""
+    return {
+        unalias(level.index): letter
+        for level in site.levels
+        for loop, letter in loops
+        if loop == _loop_key(level)
+        or (isinstance(loop, frozenset) and level.loop and level.loop.final in loop)
+    }
 
 
 def _template(node: ast.expr) -> str | None:

@@ -16,7 +16,7 @@ from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Level, Member, Site
 from nnx_codemod.analysis.sizing import is_exhaustive
 from nnx_codemod.analysis.staging import Staged
-from nnx_codemod.analysis.symbols import Const, Text, all_of, constant, expanded
+from nnx_codemod.analysis.symbols import Const, Field, Text, all_of, constant, definition_of, expanded
 from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import NNX_MODULE_API, stored_name
@@ -268,11 +268,14 @@ def _noun(site: Site) -> str:
         return "weight" if site.kind == "param" else "state"
     if site.rule and not site.factory:
         return site.rule.noun
+    field = definition_of(site.plain_callee) if site.factory and site.plain_callee else None
+    is_vague = site.label in ("cls", "fn", "layer", "ctor", "make")
+    label = field.name if isinstance(field, Field) and is_vague else site.label
     return (
         re.sub(
             r"_(cls|class|fn|ctor|factory)$|^(make|create|build|get)_",
             "",
-            identifier(snake_case(site.label.rpartition(".")[2])),
+            identifier(snake_case(label.rpartition(".")[2])),
         )
         or "layer"
     )

@@ -79,8 +79,8 @@ CODES: dict[str, Code] = {
         "Rename the method or field.",
     ),
     "linen-transform": Code(
-        "Uses a lifted transform on a function or method",
-        "`nn.scan`, `nn.vmap` and `nn.remat` are translated round a class only; the other lifted transforms not at all.",
+        "Lifts a function or method in a way that NNX cannot repeat",
+        "The transform has no NNX form, or what runs under it would get other keys, state or traced arguments there.",
         "Move the function's body into a module class and lift that, or port the class by hand.",
     ),
     "automatic-names": Code(
@@ -140,7 +140,7 @@ CODES: dict[str, Code] = {
     ),
     "not-build-time": Code(
         "`setup` computes something that `__init__` cannot",
-        "Most often a value is derived from a parameter. Linen recomputed it for every call; `__init__` would freeze it.",
+        "Most often a value is derived from a parameter, in statements that cannot become a property. Linen recomputed it for every call; `__init__` would freeze it.",
         "Compute it in the method that uses it.",
     ),
     "branch-on-unknown": Code(
@@ -258,10 +258,20 @@ CODES: dict[str, Code] = {
         "Another rank gives a shape error.",
         "Nothing, unless you pass an input of another rank.",
     ),
+    "fixed-option": Code(
+        "Note: a transform's options no longer follow their fields",
+        "NNX's transform has no such options. Nothing in the project sets the fields, so the constructor raises for any value but the default.",
+        "Remove the fields and the check.",
+    ),
+    "assumed-axis": Code(
+        "Note: a hand-written norm is taken to work on the last axis",
+        "Nothing in the project gives it another. Through the adapter, one of another size gives a shape error.",
+        "Nothing, unless you pass another axis. Then build the class directly, with that axis's size.",
+    ),
     "numpy-attribute": Code(
         "A NumPy array from `setup` is used as a Python value",
         "`nnx.jit` traces every array attribute, so it could no longer be a size, a bound or a test.",
-        "Store a tuple, or compute the array in the method.",
+        "Store a tuple, or compute the array from the fields alone, so that it can become a property.",
     ),
     "write-during-init": Code(
         "Note: `init` wrote to a variable",

@@ -27,7 +27,7 @@ PARTITIONING = frozenset({"with_partitioning", "with_logical_partitioning"})
 
 #: Lifted transforms that have an NNX form.
 LIFTS = frozenset({"remat", "checkpoint", "jit", "scan", "vmap"})
-LIFTED_CONTROL_FLOW = frozenset({"cond", "switch"})
+LIFTED_CONTROL_FLOW = frozenset({"cond", "switch", "while_loop"})
 
 #: Translated as part of the class.
 STRUCTURE = frozenset({"Module", "compact", "nowrap", "share_scope", "RNNCellBase"})
@@ -40,10 +40,10 @@ SCOPE_FREE = frozenset(
     "enable_named_call disable_named_call override_named_call apply init init_with_output tabulate".split()
 )
 
-#: These act on a Linen scope and have no translation: a class that uses one on itself stays Linen.
-SCOPE_BOUND = frozenset(
+#: These act on a Linen scope. Other than control flow they have no translation: a class that uses one stays Linen.
+SCOPE_BOUND = LIFTED_CONTROL_FLOW | frozenset(
     "compact_name_scope intercept_methods map_variables remat_scan fold_rngs named_call add_metadata_axis "
-    "custom_vjp grad jvp value_and_grad vjp while_loop".split()
+    "custom_vjp grad jvp value_and_grad vjp".split()
 )
 
 #: Modules with no NNX twin: they are held in `LinenToNNX`.
@@ -81,6 +81,9 @@ NNX_MODULE_API = frozenset("train eval sow perturb set_attributes iter_modules i
 
 #: The collections that have a variable type of their own in NNX.
 BUILT_IN_COLLECTIONS = {"batch_stats": "BatchStat", "cache": "Cache", "intermediates": "Intermediate"}
+
+#: Prefixes of functions that give another result each time, so that a call of one cannot be moved or repeated.
+IMPURE_FUNCTIONS = ("random.", "numpy.random.", "time.", "datetime.", "uuid.", "os.urandom", "next", "input")
 
 
 def canonical(dotted: str) -> str:

@@ -27,6 +27,8 @@ class Host:
     """
 
     is_bound = False  # before and after the call
+    #: Whether it runs in a scan that, in Linen, hid all streams and collections from it but `params`.
+    sees_only_params = False
 
     def __init__(self, session: "Session", wrapper: Any, site: Site | None = None):
         self.session, self.wrapper, self.site = session, wrapper, site
@@ -76,7 +78,7 @@ class Host:
 
     def _run_copy(self, copy: Any, fields: Mapping[str, Any], function: Function) -> Any:
         values, keys = storage.read(copy), dict(self.scope.rngs)
-        if isinstance(copy.linen_rngs, LinenRngs):
+        if isinstance(copy.linen_rngs, LinenRngs) and not self.sees_only_params:
             for name, stream in copy.linen_rngs.items():
                 if name in keys:
                     keys[name] = keys[name].replace(rng=self.session.keyring.base_key(stream))
@@ -93,7 +95,12 @@ class Host:
         self, values: Mapping[Address, Any], keys: Any, fields: Mapping[str, Any], function: Function
     ) -> tuple[Any, dict[Address, Any]]:
         real = self.scope
-        scope = Scope(boxes.nest(values), keys, real.name, real.mutable, path=real.path, flags=real.flags)
+        mutable = real.mutable
+        if self.sees_only_params:
+            values = {at: value for at, value in values.items() if at[0] == "params"}
+            keys = {name: key for name, key in keys.items() if name == "params"}
+            mutable = real.is_mutable_collection("params") and "params"
+        scope = Scope(boxes.nest(values), keys, real.name, mutable, path=real.path, flags=real.flags)
         scope.rng_counters = real.rng_counters
         with internals.no_linen_parent():
             result = function(binding.bind(self.wrapper.linen_module, scope, fields))

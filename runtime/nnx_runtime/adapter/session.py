@@ -7,10 +7,10 @@ from typing import Any
 import flax.linen as nn
 from flax import nnx
 
-from nnx_runtime import boxes, deferred, internals
+from nnx_runtime import boxes, deferred, internals, places
 from nnx_runtime.adapter import construction, keys, overrides
 from nnx_runtime.adapter.hosting import Host
-from nnx_runtime.adapter.sites import Site, plain_class
+from nnx_runtime.adapter.sites import SITE, Site, plain_class
 from nnx_runtime.adapter.slots import Slot
 from nnx_runtime.adapter.store import Store
 from nnx_runtime.paths import Address, Layout, LinenPath, ModulePlace, VariablePlace, show
@@ -73,6 +73,7 @@ class Session:
                 self._note_keys_drawn_at(place)
             else:
                 site.attach()
+        self._hide_from_shared_scans()
         for holder, place in reversed(self.layout.streams):
             self._claim_streams(holder, self.sites[place])
             self._note_keys_drawn_at(place)
@@ -82,6 +83,14 @@ class Session:
         for host in self._hosts:
             host.attach()
         construction.compute_constants(self.layout)
+
+    def _hide_from_shared_scans(self) -> None:
+        for place in self.layout.modules:
+            shared = {key: lift for key, lift in place.data.lifts.items() if lift == "shared"}
+            for match in places.matches(place.module, shared) if shared else ():
+                for _, node in nnx.iter_graph(match.found, graph=True):
+                    if isinstance(node, nnx.Module) and SITE in vars(node):
+                        vars(node)[SITE].sees_only_params = True
 
     def _claim_streams(self, holder: Any, site: Site | None) -> None:
         construction.move_streams(holder)

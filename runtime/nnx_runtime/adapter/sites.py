@@ -1,9 +1,10 @@
 """Follow one NNX module through a call, to do for it what Linen did."""
 
 import ast
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -26,6 +27,8 @@ _QUESTIONS: dict[str, Callable[..., bool]] = {
     "has_rng": Scope.has_rng,
     "is_mutable_collection": Scope.is_mutable_collection,
     "has_variable": Scope.has_variable,
+    "uses_collection": lambda scope, name: scope.is_mutable_collection(name)
+    or name in scope.root.variables(),
 }
 
 
@@ -85,6 +88,10 @@ def _question(text: str) -> tuple[Callable[..., bool], list[Any]]:
     raise ValueError(f"linen_flags cannot answer {text!r}.")
 
 
+def _asks_beyond_params(text: str) -> bool:
+    return _question(text)[1][:1] not in ([], ["params"])
+
+
 class Site:
     is_open = False  # after the call
 
@@ -93,6 +100,8 @@ class Site:
         self.is_lifted: bool = bool(place.lift or (parent and parent.is_lifted))
         self.is_open, self.ran = True, False
         self.draws_keys = False  # it, or a module below it
+        #: Whether it runs in a scan that, in Linen, hid all streams and collections from it but `params`.
+        self.sees_only_params = False
         self._running = False
         self._sown: dict[tuple[str, str], bool] = {}  # and whether in Linen's default way
 
@@ -125,13 +134,27 @@ class Site:
             self.enter()
             if isinstance(module, nnx.MultiHeadAttention):
                 function = functools.partial(_attend, function)
-        result = self.as_linen_traced_it(module, function, args, kwargs)
+        with self._hiding(module):
+            result = self.as_linen_traced_it(module, function, args, kwargs)
         capture = self.session.capture
         # A module that was a function, or shares a scope, has no name under which to capture.
         own_scope = not self.parent or self.parent.place.linen_path != self.place.linen_path
         if capture and own_scope and capture(self.session.stand_in(self), name):
             self.sow(module, "intermediates", name, result, None, None)
         return result
+
+    def _is_hidden(self, module: Any) -> bool:
+        return self.sees_only_params and module is not self.place.module
+
+    @contextlib.contextmanager
+    def _hiding(self, module: Any) -> Iterator[None]:
+        flags = self.place.data.flags.items() if self._is_hidden(module) else ()
+        hidden = {name: getattr(module, name) for name, text in flags if _asks_beyond_params(text)}
+        vars(module).update(dict.fromkeys(hidden, False))
+        try:
+            yield
+        finally:
+            vars(module).update(hidden)
 
     def as_linen_traced_it(self, module: Any, function: Any, args: tuple, kwargs: dict) -> Any:
         if module is self.place.module:
@@ -158,7 +181,7 @@ class Site:
             self._running = False
 
     def sow(self, module: Any, collection: str, name: str, value: Any, reduce_fn: Any, init_fn: Any) -> bool:
-        if not self.is_open or not self.scope.is_mutable_collection(collection):
+        if not self.is_open or self._is_hidden(module) or not self.scope.is_mutable_collection(collection):
             return False
         scope = self.scope
         self.enter()

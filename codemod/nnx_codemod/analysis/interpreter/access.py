@@ -6,6 +6,8 @@ import ast
 from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_unknown
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.interpreter import dtypes, module_api, names, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import narrowed, over
 from nnx_codemod.analysis.interpreter.quoting import needing
@@ -98,12 +100,14 @@ def attribute_of(m: Machine, owner: Value, name: str, node: ast.Attribute | None
 
 def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
     cls = m.cls
+    if getattr(getattr(node, "value", None), "id", "self") != "self" and _is_respelt(m, name):
+        m.refuse("linen-transform", f"it reads `{name}` through another name than `self`", node)
     if f"self.{name}" in m.attributes and not owner.after:
         value = narrowed(m, m.attributes[f"self.{name}"])
-        if holds(value, Weight, Variable):
-            m.effects += 1
-            certain = m.found.certain_weights
-            certain[node] = certain.get(node, True) and isinstance(value, Weight)
+        is_only_quoted = isinstance(m.statement, ast.FunctionDef)
+        if holds(m.attributes[f"self.{name}"], Weight, Variable) and not is_only_quoted:
+            m.found.weight_reads.setdefault(node, []).append(value)
+        m.effects += holds(value, Weight, Variable)
         return value
     if name in cls.fields:
         if name in m.context.call_fields(cls):
@@ -126,6 +130,15 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
     if name in MODULE_API and cls.framework == "linen":
         m.refuse("module-api", f"it uses `self.{name}` in a way that NNX has no counterpart for", node)
     return Impossible() if m.in_setup else Opaque()
+
+
+def _is_respelt(m: Machine, name: str) -> bool:
+    """Whether reading the attribute takes other code in NNX."""
+    return m.cls.framework == "linen" and (
+        holds(m.attributes.get(f"self.{name}", NONE), Weight)
+        or name in m.context.call_fields(m.cls)
+        or (name in m.cls.fields and name in NNX_MODULE_API)
+    )
 
 
 def own_code(m: Machine, name: str, function: ast.FunctionDef) -> Sym:
@@ -175,6 +188,10 @@ def _layer_attribute(m: Machine, layer: Layer, name: str, node: ast.Attribute | 
         if layer.path and is_known and name != "features":
             return code or Opaque()
         return Layer(site, (*layer.path, name), code=code)
+    if m.in_setup and summary.weights and _is_computed_when_read(m, summary.cls, name):
+        m.refuse(
+            "not-build-time", f"it keeps `{name}` of a child, which may follow its weights", node or site.node
+        )
     if name in summary.weights:
         site.real.must_be_native = (f"its parameter `{name}` is read", node or site.node)
         m.effects += 1
@@ -196,6 +213,12 @@ def _layer_attribute(m: Machine, layer: Layer, name: str, node: ast.Attribute | 
     if not layer.path and summary.cls.method(name) and name in summary.methods:
         return Method(layer, name)
     return Layer(site, (*layer.path, name), code=code)
+
+
+def _is_computed_when_read(m: Machine, cls: ModuleClass, name: str) -> bool:
+    if found := cls.method(name):
+        return any(decorator in PROPERTIES for decorator in found[1].decorators(found[0]))
+    return any(each.name == name for owner in cls.lineage for each in properties_of(owner, m.flows).derived)
 
 
 def _is_from_numpy(m: Machine, node: ast.expr) -> bool:

@@ -20,6 +20,7 @@ from nnx_codemod.analysis.interpreter import (
 from nnx_codemod.analysis.interpreter.assignment import change_list, mutate, stored_code
 from nnx_codemod.analysis.interpreter.branches import branch, narrowed
 from nnx_codemod.analysis.interpreter.carries import MUTATORS
+from nnx_codemod.analysis.interpreter.normalization import norm_helper
 from nnx_codemod.analysis.interpreter.quoting import argument, composed
 from nnx_codemod.analysis.interpreter.sequences import entry, holds_module_class, is_module_class
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -54,14 +55,14 @@ from nnx_codemod.analysis.values import (
     with_code,
 )
 from nnx_codemod.rules import arrays
-
-#: Functions that give another result each time, so that `__init__` cannot repeat a method's call of them.
-_IMPURE = ("random.", "numpy.random.", "time.", "datetime.", "uuid.", "os.urandom", "next", "input")
+from nnx_codemod.rules.linen_names import IMPURE_FUNCTIONS
 
 
 def call(m: Machine, node: ast.Call) -> Value:
     m.found.calls.add(node)
-    if (result := module_api.special_call(m, node) or zero_carry(m, node)) is not None:
+    if (
+        result := module_api.special_call(m, node) or zero_carry(m, node) or norm_helper(m, node)
+    ) is not None:
         return result
     function = _callee(m, node.func)
     arguments, parts = _arguments(m, node)
@@ -101,7 +102,7 @@ def _check_for_childs_factory(m: Machine, function: Value, node: ast.Call) -> No
 
 
 def _may_be_repeated(m: Machine, function: Value, result: Value) -> bool:
-    if isinstance(function, Outside) and function.name.startswith(_IMPURE) and not m.in_setup:
+    if isinstance(function, Outside) and function.name.startswith(IMPURE_FUNCTIONS) and not m.in_setup:
         return False
     if isinstance(function, Method) and function.name in MUTATORS:
         return False

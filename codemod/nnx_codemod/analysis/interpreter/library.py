@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.interpreter import callables, construction, functions, nnx_code, sequences
+from nnx_codemod.analysis.interpreter import (
+    callables,
+    construction,
+    functions,
+    lifted_control,
+    lifted_functions,
+    nnx_code,
+    sequences,
+)
 from nnx_codemod.analysis.interpreter.branches import narrowed
 from nnx_codemod.analysis.interpreter.builtins import BUILT_INS
 from nnx_codemod.analysis.interpreter.names import PLAIN_LIBRARIES
@@ -61,21 +69,21 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         return result
     if short in PARTITIONING:
         return _partitioned(m, short, arguments, node)
-    if (
-        short in SCOPE_BOUND | LIFTED_CONTROL_FLOW
-        or short.startswith("partitioning.")
-        and "constraint" not in short
-    ):
+    if short in LIFTED_CONTROL_FLOW:
+        return lifted_control.call_control_flow(m, short, arguments, node)
+    if short in SCOPE_BOUND or short.startswith("partitioning.") and "constraint" not in short:
         m.refuse("linen-transform", f"`nn.{short}` needs a Linen scope", node)
     if values and (short in LIFTS or name in _SAME_SHAPES or name == "jax.vmap"):
-        if short and not sequences.holds_module_class(m, values[0]):
+        is_function = isinstance(values[0], Function)
+        if short and not is_function and not sequences.holds_module_class(m, values[0]):
             if not any(held.kind == "class" for held in callables.flow_of(m, arguments.positional[0].node)):
                 m.refuse(
-                    "linen-transform", f"it applies `nn.{short}` to a function rather than to a class", node
+                    "linen-transform", f"it applies `nn.{short}` to something that cannot be followed", node
                 )
         options_given = arguments.keywords | {f"#{i}": a for i, a in enumerate(arguments.positional[1:])}
         transform = name if not arguments.is_open else f"{name}?"
-        return Transformed(transform, values[0], options_given, node)
+        lift = Transformed(transform, values[0], options_given, node)
+        return lifted_functions.lift_function(m, lift) if short and is_function else lift
     if (rule := arrays.function_rule(name)) and (result := rule(array_call(m, arguments, node))) is not None:
         return result
     if name.partition(".")[0] not in PLAIN_LIBRARIES and "." in name:
@@ -98,6 +106,8 @@ def follow_callbacks(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
 def call_transformed(m: Machine, function: Transformed, arguments: Arguments, node: ast.Call) -> Value:
     if function.transform.startswith("flax.nnx."):
         return nnx_code.call_nnx_transform(m, function, arguments, node)
+    if function.transform.startswith("flax.linen.") and isinstance(function.target, Function):
+        return lifted_functions.call_lifted_function(m, function, arguments, node)
     if function.transform.startswith("flax.linen."):
         return construction.construct(m, function, arguments, node, None)
     if function.transform in _SAME_SHAPES:

@@ -53,22 +53,22 @@ def call_lifted(
         site.wrap("lifted-transform", "its transform has a form that is not translated")
         m.escape(Seq(tuple(site.arguments.values)))
         return Opaque()
-    inner = [Argument(_one_step(m, given.value, axis)) for given, axis in zip(mapped, axes)]
+    inner = [Argument(one_step(m, given.value, axis)) for given, axis in zip(mapped, axes)]
     result = call(Arguments((*carries, *inner), arguments.keywords))
     lengths = [
-        _length(m, given.value, axis) for given, axis in zip(mapped, axes) if constant(given.value) != NONE
+        length_of(m, given.value, axis) for given, axis in zip(mapped, axes) if constant(given.value) != NONE
     ]
     if length := next((size for size in lengths if size), None):
         use.sizes[LENGTH] = length
     out_axis = integer(lift.options["out_axes"].value) if "out_axes" in lift.options else 0
     if lift.transform == VMAP:
-        return _stacked(m, result, out_axis)
+        return stacked(m, result, out_axis)
     outputs = (
         result.items[1]
         if isinstance(result, Seq) and len(result.items) == 2 and result.is_fixed
         else Opaque()
     )
-    return Seq((carries[0].value if carries else Opaque(), _stacked(m, outputs, out_axis)))
+    return Seq((carries[0].value if carries else Opaque(), stacked(m, outputs, out_axis)))
 
 
 def run_scanned(m: Machine, frame: Frame, scan: ScannedMethod) -> Value:
@@ -88,12 +88,12 @@ def run_scanned(m: Machine, frame: Frame, scan: ScannedMethod) -> Value:
             }
         elif name in inspected:
             value = Opaque()
-        variables[name] = _one_step(m, value, Const(axis))
+        variables[name] = one_step(m, value, Const(axis))
         variables.pop(f"~{name}", None)
     result = functions.run(m, frame)
     is_pair = isinstance(result, Seq) and result.is_fixed and len(result.items) == 2
     outputs = result.items[1] if isinstance(result, Seq) and is_pair else Opaque()
-    return Seq((initial, _stacked(m, outputs, scan.out_axis)))
+    return Seq((initial, stacked(m, outputs, scan.out_axis)))
 
 
 def _unpacked_names(method: ast.FunctionDef, name: str) -> list[str]:
@@ -106,26 +106,26 @@ def _unpacked_names(method: ast.FunctionDef, name: str) -> list[str]:
     return []
 
 
-def _length(m: Machine, value: Value, axis: Value) -> Sym | None:
+def length_of(m: Machine, value: Value, axis: Value) -> Sym | None:
     position = integer(axis)
     if position is None:
         return None
     return m.geometry.dim(m.geometry.of(value), position) if isinstance(value, Array | Input) else Unknown()
 
 
-def _one_step(m: Machine, value: Value, axis: Value) -> Value:
+def one_step(m: Machine, value: Value, axis: Value) -> Value:
     position = integer(axis)
     if position is None or constant(value) == NONE:
         return value
     if isinstance(value, Seq) and value.is_fixed:
-        return Seq(tuple(_one_step(m, item, axis) for item in value.items), value.kind)
+        return Seq(tuple(one_step(m, item, axis) for item in value.items), value.kind)
     if not isinstance(value, Array | Input):
         return Opaque()
     exposed = m.geometry.expose(m.geometry.of(value), position, assume_inner=position in (0, 1))
     return Array(exposed[0][: exposed[1]] + exposed[0][exposed[1] + 1 :]) if exposed else Opaque()
 
 
-def _stacked(m: Machine, value: Value, axis: int | None) -> Value:
+def stacked(m: Machine, value: Value, axis: int | None) -> Value:
     if isinstance(value, Array) and axis is not None and 0 <= axis < (rank(value.shape) or 0):
         return Array((*value.shape[:axis], Unknown(), *value.shape[axis:]))
     return functions.last_axis_only(m, value) if axis in (0, 1) else Opaque()

@@ -16,6 +16,7 @@ from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.symbols import (
     NONE,
     RNGS,
+    Cond,
     Const,
     Field,
     Input,
@@ -91,10 +92,8 @@ def special_call(m: Machine, node: ast.Call) -> Value | None:
     function = node.func
     if isinstance(function, ast.Name) and function.id == "super" and m.frame.owner:
         return Self(m.frame.owner)
-    name = (
-        (variable_name(function) or "").removeprefix("self.") if isinstance(function, ast.Attribute) else ""
-    )
-    if name in _HANDLERS and m.cls.framework == "linen" and isinstance(m.lookup("self"), Self):
+    name, receiver = getattr(function, "attr", ""), getattr(getattr(function, "value", None), "id", "")
+    if name in _HANDLERS and m.cls.framework == "linen" and isinstance(m.lookup(receiver), Self):
         if any(isinstance(arg, ast.Starred) for arg in node.args) or any(not k.arg for k in node.keywords):
             m.refuse("module-api", f"`self.{name}` is given `*args` or `**kwargs`", node)
         positional = tuple(argument(m, arg, m.evaluate(arg)) for arg in node.args)
@@ -311,6 +310,20 @@ def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     return NONE
 
 
+def _perturb(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    """Outside `nnx.capture`, NNX's `perturb` would keep a variable of this batch's shape, so it goes under a flag."""
+    given = arguments.bound(("name", "value", "collection"))
+    value = given["value"].node if "value" in given else None
+    if m.in_setup or "collection" in given or not isinstance(value, ast.Name):
+        m.refuse(
+            "module-api", "`perturb` is given a collection, or an expression rather than a variable", node
+        )
+    flag = Member("sown", ("perturbations",))
+    m.found.members[flag] = None
+    m.rewrite(node, Cond(flag, Source(node), Source(value)))
+    return given["value"].value
+
+
 def _share_scope(m: Machine, node: ast.Call) -> Value:
     values, statement = [m.evaluate(arg) for arg in node.args], m.file.parent(node)
     children = options(values[1]) if len(values) == 2 and isinstance(values[0], Self) else []
@@ -350,5 +363,6 @@ _HANDLERS: dict[str, Callable[[Machine, Arguments, ast.Call], Value]] = {
     "put_variable": variable_access.put_variable,
     "make_rng": _make_rng,
     "sow": _sow,
+    "perturb": _perturb,
     **{name: _flag(name) for name in ("is_initializing", "has_rng", "is_mutable_collection")},
 }

@@ -152,8 +152,13 @@ class Findings:
     calls_of: dict[ast.AST, set[ast.Call]] = field(default_factory=dict)
     calls: set[ast.Call] = field(default_factory=set)
     tested_variables: set[tuple[str, ...]] = field(default_factory=set)
-    #: Reads of `self.name` that certainly find a parameter.
-    certain_weights: dict[ast.AST, bool] = field(default_factory=dict)
+    #: What each read of `self.name` may find, where that holds parameters or variables.
+    weight_reads: dict[ast.AST, list[Value]] = field(default_factory=dict)
+    #: The transforms that lift a function, and the NNX form of those that were called.
+    lifted_functions: dict[ast.Call, File] = field(default_factory=dict)
+    lifted_functions_run: dict[ast.Call, Sym] = field(default_factory=dict)
+    #: Fields whose module runs in a scan that hid all from it but its parameters.
+    shared_fields: dict[str, None] = field(default_factory=dict)
     #: Dicts of layers whose order matters.
     ordered_dicts: dict[str, None] = field(default_factory=dict)
     #: Reads of a child's field, which are spelt differently if the child is native.

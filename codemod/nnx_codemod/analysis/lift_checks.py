@@ -1,0 +1,51 @@
+"""What can only be checked of lifted methods and functions once their whole class is known."""
+
+from __future__ import annotations
+
+import ast
+from typing import TYPE_CHECKING
+
+from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.scanned_methods import rematerialised, scanned
+
+if TYPE_CHECKING:
+    from nnx_codemod.analysis.staging import Staged
+
+
+def check_lifted_code(staged: Staged) -> None:
+    found = staged.m.found
+    for owner in staged.cls.lineage:
+        for method in owner.own_methods.values():
+            _check_method(staged, owner, method)
+    for node, file in found.lifted_functions.items():
+        if node not in found.lifted_functions_run:
+            raise Unsupported(
+                "linen-transform", "the calls of this lifted function cannot be seen", node, file
+            )
+    for site, pairs in staged.sites.items():
+        if site.stacked_by and (site.escaped or site.holder or not all(use.is_stacked for _, use in pairs)):
+            raise site.problem(
+                "linen-transform", f"`{site.label}` is stacked by a transform, and also used outside it"
+            )
+
+
+def _check_method(staged: Staged, owner: ModuleClass, method: ast.FunctionDef) -> None:
+    summary, scan = staged.summary, scanned(owner, method)
+    if not scan and not rematerialised(owner, method):
+        return
+    takes_more = summary.call_fields or any(factory.has_flag for factory in summary.factories.values())
+    is_helper = any(
+        frame.node is method and frame is not site.activation
+        for site in staged.sites
+        for frame in site.frame.chain()
+    )
+    if scan and (summary.collections or summary.draws_keys):  # NNX's scan cannot change what its steps share
+        why = "has state or draws keys"
+    elif summary.sows or not summary.is_eager:
+        why = "sows values, or holds a layer that is only built by its first call"
+    elif takes_more or is_helper:
+        why = "would need keyword arguments, which NNX's transform does not pass on"
+    else:
+        return
+    raise Unsupported("linen-transform", f"its lifted method {why}", method.decorator_list[0], owner.file)
