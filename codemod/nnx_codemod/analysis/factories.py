@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.factory_readers import borrowers
 from nnx_codemod.analysis.flows import Flows, Held
-from nnx_codemod.analysis.size_arguments import describe
+from nnx_codemod.analysis.size_arguments import describe, source_of
 from nnx_codemod.analysis.stored_data import table
-from nnx_codemod.analysis.summary import FLAG, Factory, Summary
+from nnx_codemod.analysis.summary import FLAG, Factory, Outlet, Summary
+from nnx_codemod.analysis.values import Array
 from nnx_codemod.project.file import parameters
-from nnx_codemod.project.index import External
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerRule
@@ -48,13 +49,14 @@ def find_factories(
     if cls.framework == "nnx":
         return _declared(cls, flows, summary_of)
     family = flows.classes.families().get(cls, [cls])
-    found = {}
+    found: dict[str, Factory] = {}
     for name in (name for name in cls.fields if name not in refused):
         flow = {held for member in family if name in member.fields for held in flows.of_field(member, name)}
         known = _known(flow)
-        if known and all(held.kind == "class" for held in known) and _is_only_called(family, name, flows):
-            if factory := _of_layers(known) or _of_modules(known, flows, summary_of):
-                found[name] = factory
+        is_candidate = all(held.kind == "class" for held in known) if known else "norm" in name
+        if is_candidate and (others := borrowers(family, name, flows)) is not None:
+            if factory := _of_classes(known, flows, summary_of) if known else _of_unseen_norm(family, name):
+                found[name] = replace(factory, borrowers=others)
     flagged = [name for name, factory in found.items() if factory.has_flag]
     if flagged and (len(flagged) > 1 or FLAG in refused or any(map(_uses_flags_name, family))):
         found |= {name: replace(found[name], has_flag=False) for name in flagged}
@@ -87,6 +89,57 @@ def _bound_keywords(flow: list[Held]) -> list[ast.keyword] | None:
     return None if any(len(call.args) > 1 for call in calls) else [k for call in calls for k in call.keywords]
 
 
+def _of_classes(
+    flow: list[Held], flows: Flows, summary_of: Callable[[ModuleClass], Summary | None]
+) -> Factory | None:
+    own, layers = [held for held in flow if held.node], [held for held in flow if not held.node]
+    if not own:
+        return _of_layers(layers)
+    modules, has_flag = _of_modules(own, flows, summary_of), _has_flag(_bound_keywords(own) or [])
+    if modules and (layers or has_flag) and all(map(is_like_a_norm, modules.variants)):
+        norms = _of_layers(layers) if layers else Factory("norm")
+        if norms and norms.kind == "norm":
+            return replace(norms, rule=ANY_NORM, has_flag=has_flag or norms.has_flag, may_be_own=True)
+    return None if layers else modules
+
+
+def _of_unseen_norm(family: list[ModuleClass], name: str) -> Factory | None:
+    """A field that the project never sets, and whose name and use, `self.norm()(x)`, show what it is for."""
+    calls = [
+        (call, cls.file.parent(call))
+        for cls in family
+        for call in descendants(cls.node)
+        if isinstance(call, ast.Call) and ast.unparse(call.func) == f"self.{name}"
+    ]
+    is_applied = all(
+        isinstance(user, ast.Call) and user.func is call and not call.args for call, user in calls
+    )
+    return Factory("norm", ANY_NORM, may_be_own=True) if calls and is_applied else None
+
+
+def is_like_a_norm(summary: Summary) -> bool:
+    """Whether a class of the project can stand where one of Flax's norms does."""
+    call = summary.methods.get("__call__")
+    inputs = [arg.arg for arg in parameters(call.node.args)][1:2] if call else []
+    if call is None or not inputs or not isinstance(call.result, Array) or not call.result.shape:
+        return False
+    width, result = f"{inputs[0]}.shape[-1]", call.result.shape[-1]
+    result = result.closed if isinstance(result, Outlet) else result
+    sizes = [(size.name, *map(describe, size.sources.values())) for size in summary.sizes]
+    return (
+        sizes in ([], [("in_features", width)])
+        and bool(source_of(result))
+        and describe(result) in (width, f"{inputs[0]}.shape")
+        and summary.is_eager
+        and summary.collections <= {"batch_stats"}
+        and not (summary.draws_keys or summary.sows or summary.factories)
+    )
+
+
+def _has_flag(keywords: list[ast.keyword]) -> bool:
+    return any(k.arg == FLAG and not isinstance(k.value, ast.Constant) for k in keywords)
+
+
 def _of_layers(flow: list[Held]) -> Factory | None:
     names = sorted({linen_name(held.name) for held in flow})
     if names == ["Conv", "ConvLocal"]:  # which gives the same shapes, and which the adapter wraps
@@ -101,8 +154,7 @@ def _of_layers(flow: list[Held]) -> Factory | None:
     rule: LayerRule = rules[0]
     if len(rules) > 1:
         rule = replace(ANY_NORM if "BatchNorm" in names else rule, fields=())
-    has_flag = any(k.arg == FLAG and not isinstance(k.value, ast.Constant) for k in keywords)
-    return Factory(kind, rule, bound=bound, has_flag=has_flag)
+    return Factory(kind, rule, bound=bound, has_flag=_has_flag(keywords))
 
 
 def _of_modules(
@@ -174,22 +226,3 @@ def _uses_flags_name(cls: ModuleClass) -> bool:
         else [FLAG]
     )
     return FLAG in cls.fields or FLAG in names
-
-
-def _is_only_called(family: list[ModuleClass], name: str, flows: Flows) -> bool:
-    """Whether no code can tell an NNX class in the field from the Linen one, as far as syntax shows."""
-    nodes = {cls.node for member in family for cls in member.mro}
-    for file in flows.classes.files.values():
-        for node in file.mentions.get(name, ()):
-            if not isinstance(node, ast.Attribute) or isinstance(flows.index.resolve(node, file), External):
-                continue
-            if ast.unparse(node.value) != "self":
-                return False
-            if nodes.isdisjoint(file.ancestors(node)):
-                continue
-            user = file.parent(node)
-            is_none_test = isinstance(user, ast.Compare) and ast.unparse(user.comparators[0]) == "None"
-            is_test = node is getattr(user, "test", None) or isinstance(user, ast.UnaryOp | ast.BoolOp)
-            if not (is_none_test or is_test or isinstance(user, ast.Call | ast.keyword | ast.Assign)):
-                return False
-    return True

@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable
+from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_call_time, leaves
-from nnx_codemod.analysis.factories import Refused, kind_of, size_signature
-from nnx_codemod.analysis.interpreter.construction import factory_field
+from nnx_codemod.analysis.factories import Refused, is_like_a_norm, kind_of, size_signature
+from nnx_codemod.analysis.interpreter.construction import factory_field, factory_of
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import ClassCode, Site, Use
 from nnx_codemod.analysis.summary import FLAG, Factory, Summary
-from nnx_codemod.analysis.symbols import NONE, Field, Library, Sym, Value, call, cond, constant, definition_of
-from nnx_codemod.analysis.values import Choice, Layer, Outside, Partial, ProjectClass, code_of, holds, members
+from nnx_codemod.analysis.symbols import (
+    LOOSE,
+    NONE,
+    Field,
+    Library,
+    Sym,
+    Text,
+    Value,
+    call,
+    cond,
+    constant,
+    definition_of,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Arguments,
+    Choice,
+    Layer,
+    Outside,
+    Partial,
+    ProjectClass,
+    code_of,
+    holds,
+    members,
+)
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin
 from nnx_codemod.rules.linen_names import linen_name
@@ -24,9 +49,7 @@ def native_factory(m: Machine, value: Value, wanted: Factory) -> Sym:
     if isinstance(value, Choice) and not is_call_time(value.test):
         arms = (native_factory(m, arm, wanted) for arm in (value.then, value.otherwise))
         return cond(value.test, *arms)
-    if not isinstance(value, Partial):
-        return _native_class(m, value, wanted)[0]
-    target, arguments = value.function, value.arguments
+    target, arguments = value, Arguments()
     while isinstance(target, Partial):
         arguments = target.arguments.followed_by(arguments)
         target = target.function
@@ -40,7 +63,7 @@ def native_factory(m: Machine, value: Value, wanted: Factory) -> Sym:
         if name == FLAG and wanted.has_flag:
             continue
         if inner and inner[0] and all(each and each.kind == inner[0].kind for each in inner):
-            code: Sym | None = native_factory(m, given, _without_flag(inner[0]))
+            code: Sym | None = native_factory(m, given, replace(inner[0], has_flag=False))
         else:
             code = None if any(inner) or holds(given, Layer) or factory_field(m, given) else code_of(given)
         if code is None or is_call_time(code) or (rule and name in rule.linen_only):
@@ -48,8 +71,12 @@ def native_factory(m: Machine, value: Value, wanted: Factory) -> Sym:
         codes[name] = code
     if rule:
         rule.adjust(codes, values)
+    if wanted.kind == "norm" and summaries:
+        return _as_norm(m, callee, summaries[0], codes, takes_flag=wanted.has_flag and FLAG in values)
+    if "promote_dtype" in codes and (own := factory_of(m, target)) and own.may_be_own:
+        raise NoTwin("its `partial` has a dtype, and the norm may not be one of Flax's")
     code = call(Library("functools.partial"), callee, **codes) if codes else callee
-    if value.native is None or value.native.block is None or not codes:
+    if not isinstance(value, Partial) or value.native is None or value.native.block is None or not codes:
         return code
     if value.native.value not in (NONE, code) and value.native in m.found.native_partials:
         return code  # another receiver needed it in another form
@@ -58,8 +85,29 @@ def native_factory(m: Machine, value: Value, wanted: Factory) -> Sym:
     return value.native.target
 
 
-def _without_flag(factory: Factory) -> Factory:
-    return Factory(factory.kind, factory.rule, factory.variants)
+def _as_norm(m: Machine, callee: Sym, summary: Summary, codes: dict[str, Sym], *, takes_flag: bool) -> Sym:
+    """A class of the project with the signature of NNX's norms, which take their width by position."""
+    if takes_flag and FLAG not in summary.call_fields | summary.merged_fields:
+        if FLAG in summary.possible_call_fields:
+            m.found.wanted_call_fields.add((summary.cls, FLAG))
+        raise NoTwin(f"`{summary.cls.name}` cannot take its `{FLAG}` with each call")
+    if takes_flag and must_be_unset(summary, FLAG):
+        codes = codes | {FLAG: NONE}
+    parts = [part for code in codes.values() for part in leaves(code)]
+    taken = {getattr(getattr(part, "source", part), "name", "") for part in parts}
+    width, options = (name + "_" * (name in taken) for name in ("dim", "kwargs"))
+    if codes and m.flows.keywords_for_factories & {None, *codes}:  # the receiver may override them
+        callee, codes = call(Library("functools.partial"), callee, **codes), {}
+    given = [text(f"{name}=", code) for name, code in codes.items()]
+    body = call(callee, *given, *[f"in_features={width}"] * bool(summary.sizes), f"**{options}")
+    return Text((f"lambda {width}, **{options}: ", body), LOOSE)
+
+
+def must_be_unset(summary: Summary, name: str) -> bool:
+    """Whether the constructor needs `None` for a field that comes with each call."""
+    spec = summary.cls.fields[name]
+    is_none = spec.default is not None and ast.unparse(spec.default) == "None"
+    return spec.is_required or (name not in summary.call_fields and not is_none)
 
 
 def _native_class(
@@ -78,6 +126,8 @@ def _native_class(
     ):
         summary = m.context.summary(spelling.cls, m.cls) if m.context.is_converted(spelling.cls) else None
         code, variants = spelling.spelling, (summary,) if summary else ()
+        if wanted.kind == "norm" and summary and is_like_a_norm(summary):
+            return code, None, variants
     if (
         code
         and variants

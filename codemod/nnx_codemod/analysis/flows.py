@@ -233,6 +233,12 @@ class Flows:
                         arguments[cls, name].append((node, file))
         return arguments
 
+    @cached_property
+    def keywords_for_factories(self) -> frozenset[str | None]:
+        """The keywords of all calls whose callee is held in a variable or a field. `None` stands for `**`."""
+        calls = (found for file in self.classes.files.values() for found in self._constructions(file))
+        return frozenset(keyword.arg for call, cls, _ in calls if cls is None for keyword in call.keywords)
+
     def _constructions(self, file: File) -> Iterator[tuple[ast.Call, ModuleClass | None, list[ast.expr]]]:
         for call in file.calls:
             callee, args = call.func, call.args

@@ -19,6 +19,7 @@ from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.ranks import KnownRanks
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.staging import Staged, stage
+from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Factory, Summary
 from nnx_codemod.analysis.symbols import Input
 from nnx_codemod.project.nodes import descendants
@@ -57,7 +58,9 @@ class Project:
         self._call_fields: dict[ModuleClass, frozenset[str]] = defaultdict(frozenset)
         self._refused_call_fields: set[ModuleClass] = set()
         self._refused_factories: dict[ModuleClass, set[str]] = defaultdict(set)
+        self._lent_to_linen: dict[ModuleClass, set[str]] = defaultdict(set)
         self._refusals = 0
+        self._takes_result_sizes: set[ModuleClass] = set()
         self._passed_fields: dict[ast.Call, frozenset[str]] = {}
 
     def result(self, cls: ModuleClass) -> Staged | Reason:
@@ -92,7 +95,8 @@ class Project:
 
         if cls.framework == "linen" and cls not in self._in_progress:
             return {}
-        return find_factories(cls, self.flows, self._refused_factories[cls], summary_of)
+        refused = self._refused_factories[cls] | self._lent_to_linen[cls]
+        return find_factories(cls, self.flows, refused, summary_of)
 
     def _refuse_factories(self, cls: ModuleClass, names: frozenset[str]) -> None:
         assert not names <= self._refused_factories[cls]
@@ -134,6 +138,12 @@ class Project:
     def call_fields(self, cls: ModuleClass) -> frozenset[str]:
         return self._call_fields[cls]
 
+    def takes_result_sizes(self, cls: ModuleClass) -> bool:
+        """Whether it may be told the sizes of what the modules in its fields return."""
+        if cls.framework == "nnx":
+            return "()" in str(table(cls, "linen_sizes"))
+        return cls in self._takes_result_sizes
+
     def passed_fields(self, anchor: ast.Call) -> frozenset[str] | None:
         """For a line whose layers are all wrapped since one is: the fields that it passes with each call."""
         return self._passed_fields.get(anchor)
@@ -158,6 +168,7 @@ class Project:
                 self.result(cls)
                 progress(done + 1, len(classes))
             changed = (self._learn_call_fields() | self._learn_ranks()) or self._learn_passed_fields()
+            changed = changed or self._learn_lent_factories()
             if not changed and all(cls in self._results for cls in classes):
                 return
             for cls in changed:  # with more known, a factory's layers may get their sizes
@@ -166,8 +177,13 @@ class Project:
                         self.forget(member)
             for cls in changed:
                 self.forget(cls)
-        for cls in classes:
-            self.result(cls)
+        while True:
+            for cls in classes:
+                self.result(cls)
+            if not (changed := self._learn_lent_factories()):
+                return
+            for cls in changed:
+                self.forget(cls)
 
     def _staged(self) -> list[Staged]:
         return [result for result in self._results.values() if isinstance(result, Staged)]
@@ -203,6 +219,22 @@ class Project:
                 if passed != self._passed_fields.get(anchor):
                     self._passed_fields[anchor] = passed
                     changed |= {staged.cls for staged, _ in pairs}
+        return changed
+
+    def _learn_lent_factories(self) -> set[ModuleClass]:
+        """A factory stays a Linen one if a class that borrows it may use it for Linen code."""
+
+        def is_native(cls: ModuleClass) -> bool:
+            result = self.result(cls) if cls in self.classes.registered else None
+            return isinstance(result, Staged) and cls not in self.held_back and not result.wrapped
+
+        changed = set()
+        for staged in self._staged():
+            for name, factory in staged.m.factory_fields.items():
+                if not all(map(is_native, factory.borrowers)):
+                    for member in self.classes.families().get(staged.cls, [staged.cls]):
+                        self._lent_to_linen[member].add(name)
+                        changed.add(member)
         return changed
 
     def _learn_ranks(self) -> set[ModuleClass]:

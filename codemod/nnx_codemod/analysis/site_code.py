@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from nnx_codemod.analysis import call_edits, lifting
 from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.dependencies import Dependencies
-from nnx_codemod.analysis.factory_code import native_factory
+from nnx_codemod.analysis.factory_code import must_be_unset, native_factory
 from nnx_codemod.analysis.interpreter.construction import is_size_field
 from nnx_codemod.analysis.interpreter.lifts import LENGTH
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -94,6 +94,9 @@ def _flax_layer(site: Site, rule: LayerRule, uses: list[Use], dependencies: Depe
         return NONE
     arguments |= {name: size for name, size in site.sizes.items() if name != LENGTH}
     rule.adjust(arguments, site.values)
+    if site.factory and site.factory.may_be_own:
+        if "promote_dtype" in arguments or any(len(use.arguments.values) > 1 for use in uses):
+            raise NoTwin("it is given what only Flax's own norms are known to take")
     site.settings = rule.after(arguments)
     callee: Sym = site.callee if site.factory and site.callee else Library(rule.twin)
     shared = (
@@ -160,9 +163,10 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
     assert child is not None and summary is not None
     arguments: dict[str, Sym] = {}
     moved = []
+    variants = site.factory.variants if site.factory else (summary,)
     for name, given in site.fields.items():
         code = _code(given.value, is_size=is_size_field(site, name))
-        for variant in site.factory.variants if site.factory else [summary]:
+        for variant in variants:
             if name not in variant.cls.fields:
                 raise NoTwin(f"`{variant.cls.name}` has no field `{name}`")
             if _interface(variant, name) != _interface(summary, name):
@@ -173,10 +177,9 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
             arguments[name] = code
         elif name in summary.call_fields | summary.merged_fields and call_edits.can_pass(site, uses, name):
             moved.append(name)
-            arguments |= {name: NONE} if child.fields[name].is_required else {}
+            arguments |= {name: NONE} if must_be_unset(summary, name) else {}
         else:
             if name in summary.possible_call_fields and call_edits.can_pass(site, uses, name):
-                variants = site.factory.variants if site.factory else [summary]
                 m.found.wanted_call_fields.update((variant.cls, name) for variant in variants)
             site.wrap("call-time-argument", f"its `{name}` is not known at construction, as {why}")
         if name in summary.probed_fields and not (

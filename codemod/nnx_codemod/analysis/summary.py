@@ -74,6 +74,10 @@ class Factory:
     bound: frozenset[str] = frozenset()
     #: Whether Linen code put `FLAG` in that `partial`. It becomes an argument of `__call__`.
     has_flag: bool = False
+    #: For a norm: whether it may also be a class of the project, which takes none of NNX's options.
+    may_be_own: bool = False
+    #: Other classes that read it from their child, to build a layer of their own.
+    borrowers: tuple[ModuleClass, ...] = ()
 
 
 @dataclass(eq=False)

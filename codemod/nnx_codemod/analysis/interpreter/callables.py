@@ -134,9 +134,9 @@ def _check_for_factory(m: Machine, function: Value, arguments: Arguments, node: 
 def call_unknown(
     m: Machine, function: Value, arguments: Arguments, node: ast.Call, partial: Partial | None = None
 ) -> Value:
-    if field := construction.factory_field(m, function):
+    if factory := construction.factory_of(m, function):
         if m.cls.framework == "nnx":
-            arguments = nnx_code.as_linen_arguments(m.factory_fields[field.name].rule, arguments)
+            arguments = nnx_code.as_linen_arguments(factory.rule, arguments)
         return construction.construct(m, function, arguments, node, partial)
     _check_for_factory(m, function, arguments, node)
     flow = flow_of(m, node.func if m.file.parent(node) else None)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from nnx_codemod.analysis.availability import is_call_time, leaves
 from nnx_codemod.analysis.factories import Refused, common_summary
 from nnx_codemod.analysis.interpreter import names
+from nnx_codemod.analysis.interpreter.borrowed_factories import borrowed_factory
 from nnx_codemod.analysis.interpreter.branches import decide, given_facts
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -129,7 +130,7 @@ def construct(
     while isinstance(target, Transformed):
         lifts.insert(0, target)
         target = target.target
-    field = None if lifts else factory_field(m, target)
+    factory = None if lifts else factory_of(m, target)
     site = new_site(m, "layer", node, (getattr(target, "node", target), *(lift.node for lift in lifts)))
     site.callee, site.plain_callee, site.lifts, site.partial = callee, code_of(target), tuple(lifts), partial
     site.name = name if name and constant(name.value) != NONE else None
@@ -140,8 +141,8 @@ def construct(
         site.summary, fields = m.context.summary(site.child, m.cls), site.child.positional_fields
     elif isinstance(target, Outside) and (rule := LAYERS.get(linen_name(target.name))):
         site.rule, fields = rule, rule.fields
-    elif field:
-        fields = _from_factory(m, site, m.factory_fields[field.name])
+    elif factory:
+        fields = _from_factory(m, site, factory)
     site.fields = site.arguments.bound(
         [*fields, *(f"#{i}" for i in range(len(fields), len(arguments.positional)))]
     )
@@ -173,6 +174,11 @@ def is_size_field(site: Site, name: str) -> bool:
 def factory_field(m: Machine, value: Value) -> Field | None:
     held = definition_of(value) if isinstance(value, Sym) else None
     return held if isinstance(held, Field) and held.name in m.factory_fields else None
+
+
+def factory_of(m: Machine, value: Value) -> Factory | None:
+    field = factory_field(m, value)
+    return m.factory_fields[field.name] if field else borrowed_factory(m, value)
 
 
 def _from_factory(m: Machine, site: Site, factory: Factory) -> tuple[str, ...]:
@@ -237,18 +243,17 @@ def _takes_any_keywords(site: Site) -> bool:
     summary, arguments = site.summary, site.arguments
     if summary is None or site.factory or arguments.starred or not arguments.double_starred:
         return False
-    if any(name.startswith("#") for name in site.fields) or (summary.module_fields | {*summary.factories}) - {
-        *site.fields
-    }:
+    has_unknown_positions = any(name.startswith("#") for name in site.fields)
+    may_pass_modules = not summary.module_fields.union(summary.factories).issubset(site.fields)
+    if has_unknown_positions or may_pass_modules:
         return False
-    mappings = [given.value for given in arguments.double_starred]
+    # A mapping that the method computes may well hold a `name`, which a field's is taken not to.
     is_named = site.name is not None or site.in_setup
     return all(
-        (code := code_of(mapping)) and not is_call_time(code) and isinstance(mapping, Sym)
-        for mapping in mappings
-    ) and (
-        is_named
-        or all(isinstance(definition_of(mapping), Field) for mapping in mappings if isinstance(mapping, Sym))
+        isinstance(mapping, Sym)
+        and not is_call_time(mapping)
+        and (is_named or isinstance(definition_of(mapping), Field))
+        for mapping in (given.value for given in arguments.double_starred)
     )
 
 
