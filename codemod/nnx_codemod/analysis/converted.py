@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_unknown
@@ -13,7 +14,7 @@ from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.size_arguments import source_of
 from nnx_codemod.analysis.stored_data import declared_sizes, table
-from nnx_codemod.analysis.summarise import summarise_run
+from nnx_codemod.analysis.summarise import note_question, summarise_run
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import Field, walk
 from nnx_codemod.project.nodes import descendants
@@ -49,6 +50,8 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
     )
     flags = {name: str(question) for name, question in table(cls, "linen_flags").items()}
     summary.sows |= any(name.startswith("collect_") for name in flags)
+    for question in (question for name, question in flags.items() if not name.startswith("collect_")):
+        note_question(summary, *re.split(r"""\(["']|["']\)""", question)[:2])
     summary.collections |= set(map(str, table(cls, "linen_state").values()))
     summary.collections |= _own_collections(found[0], found[1])
     probes = (

@@ -64,7 +64,7 @@ def is_unused(m: Machine, site: Site, uses: list[Use]) -> bool:
     if uses or not needs_sizes or not is_alone or not site.in_setup or not site.ref.name.startswith("self."):
         return False
     name, classes = site.ref.name.removeprefix("self."), m.flows.classes
-    family = {cls.node for member in classes.families().get(m.cls, [m.cls]) for cls in member.mro}
+    family = {cls.node for member in classes.family_of(m.cls) for cls in member.mro}
     for file in m.index.files(m.index.paths_mentioning([name])):
         if re.search(rf"""["']{name}["']""", file.text):
             return False

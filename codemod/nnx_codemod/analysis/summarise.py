@@ -16,12 +16,11 @@ from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Home
 from nnx_codemod.analysis.program import Assign
-from nnx_codemod.analysis.site import Eager, Export, ProbedField, Site
+from nnx_codemod.analysis.site import Eager, Export, ProbedField
 from nnx_codemod.analysis.size_arguments import input_facts, source_of
 from nnx_codemod.analysis.summary import MethodSummary, Outlet, SizeArgument, Summary
 from nnx_codemod.analysis.symbols import (
     FIELD_CALL,
-    Const,
     Field,
     Input,
     Op,
@@ -137,12 +136,18 @@ def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callabl
     summary.has_variables = bool(summary.module_fields) or any(
         site.summary.has_variables if site.summary else site.label != "Dropout" for site in sites
     )
-    summary.draws_keys = (
-        "stream" in kinds or any(child.draws_keys for child in children) or any(map(_draws_keys, sites))
-    )
-    own = {site.collection for site in sites} | {c for site in sites if (c := _collection(site))}
-    summary.collections = frozenset(own - {"params"}).union(*(child.collections for child in children))
+    summary.draws_keys = "stream" in kinds or any(site.draws_keys for site in sites)
+    summary.collections = frozenset().union(*(site.collections for site in sites)) - {"params"}
+    for member in (member for member in m.found.members if member.kind == "flag"):
+        note_question(summary, *member.key)
     return summary
+
+
+def note_question(summary: Summary, question: str, subject: str = "") -> None:
+    """Linen's lifts hide streams and collections, so asking about one counts as using it."""
+    summary.draws_keys |= question == "has_rng"
+    if question == "is_mutable_collection" and subject != "params":
+        summary.collections |= {subject}
 
 
 def _merged_fields(cls: ModuleClass) -> frozenset[str]:
@@ -166,16 +171,6 @@ def _merged_fields(cls: ModuleClass) -> frozenset[str]:
     return frozenset(
         name for name in names if {name, f"self.{name}"} in merges and reads[f"self.{name}"] == 1
     )
-
-
-def _draws_keys(site: Site) -> bool:
-    return site.label == "Dropout" or "dropout_rate" in site.fields and site.rule is not None
-
-
-def _collection(site: Site) -> str | None:
-    if site.rule and "decode" in site.fields and constant(site.fields["decode"].value) != Const(False):
-        return "cache"
-    return "batch_stats" if site.rule and site.rule.linen in ("BatchNorm", "SpectralNorm") else None
 
 
 def _describe_attributes(m: Interpreter, summary: Summary) -> None:

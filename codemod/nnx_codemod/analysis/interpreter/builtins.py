@@ -96,6 +96,8 @@ def _map(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) 
 
 
 def _sum(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) -> Value | None:
+    if width := sequences.common_width(values[0]):
+        return sequences.with_width(width)
     items = [each.item if isinstance(each, Each) else each for each in getattr(values[0], "items", ())]
     if items and isinstance(values[0], Seq) and all(isinstance(item, Array) for item in items):
         return Array(functools.reduce(m.geometry.broadcast, map(m.geometry.of, items)))

@@ -17,7 +17,6 @@ from nnx_codemod.analysis.site import Export, Site, Use
 from nnx_codemod.analysis.spans import blurred, chain, rank_key
 from nnx_codemod.analysis.summary import FieldCall, MethodSummary, Outlet, Summary
 from nnx_codemod.analysis.symbols import (
-    FIELD_CALL,
     NONE,
     SELF,
     TRUE,
@@ -76,11 +75,11 @@ def call_child(
             m.geometry.with_rank(m.geometry.of(actual), wanted)
     for source in method.arrays:
         binding.note_input(source, source in method.integral)
+    for field_call in method.field_calls:
+        binding.results[field_call.result.name] = binding.call_field(field_call, node)
     for size in summary.sizes:
         if use.method in size.sources:
             use.sizes[size.name] = binding.sym(size.sources[use.method])
-    for field_call in method.field_calls:
-        binding.results[field_call.result.name] = binding.call_field(field_call, node)
     return binding.value(method.result)
 
 
@@ -143,7 +142,7 @@ class _Binding:
         self.fresh: dict[object, Sym] = {}
 
     def actual(self, source: Input) -> Value:
-        value = (self.results if source.method == FIELD_CALL else self.actuals).get(source.name) or Opaque()
+        value = self.results.get(source.name) or self.actuals.get(source.name) or Opaque()
         for kind, key in source.path:
             if kind == ".":
                 value = over(self.m, value, lambda option, key=key: access.attribute_of(self.m, option, key))  # type: ignore[misc]

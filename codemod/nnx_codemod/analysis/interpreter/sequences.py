@@ -8,6 +8,7 @@ from dataclasses import replace
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import is_call_time, is_unknown
 from nnx_codemod.analysis.geometry import unknown_shape
+from nnx_codemod.analysis.interpreter.axis_numbers import as_index
 from nnx_codemod.analysis.interpreter.branches import join, over
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import Loop
@@ -96,6 +97,14 @@ def widths_of(m: Machine, value: Value) -> Sym | None:
     return value.widths
 
 
+def common_width(value: Value) -> Sym | None:
+    """The last size of equal parts, as `jnp.split` gives them."""
+    match getattr(value, "widths", None):
+        case Op(name="*", args=(Op(name="list", args=(width,)), _)):
+            return width
+    return None
+
+
 def concatenated(m: Machine, op: ast.AST, left: Value, right: Value) -> Value:
     sequence = left if isinstance(left, Seq) else right
     assert isinstance(sequence, Seq)
@@ -153,6 +162,7 @@ def item(m: Machine, value: Seq, key: Value) -> Value:
     """`value[key]`."""
     if isinstance(key, arrays.Slice):
         return _sliced(m, value, key)
+    key = as_index(m, value, key)
     position = integer(key) if value.kind != "dict" else None
     if position is not None and is_shape(value):
         return m.geometry.dim(m.geometry.sizes(value), position)
@@ -161,7 +171,7 @@ def item(m: Machine, value: Seq, key: Value) -> Value:
         if not any(isinstance(part, Span | Each | Rest) for part in reach):
             return value.items[position] if -len(value.items) <= position < len(value.items) else Impossible()
     if value.widths:
-        return with_width(Op("[]", (value.widths, as_size(key))))
+        return with_width(common_width(value) or Op("[]", (value.widths, as_size(key))))
     if (found := only_loop(value, by_index=m.cls.framework == "nnx")) and isinstance(key, Sym):
         if unalias(key) is unalias(found[0].index):
             return found[1]

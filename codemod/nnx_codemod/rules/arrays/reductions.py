@@ -21,7 +21,7 @@ def reduced(geometry: Geometry, shape: Shape, axis: Value | None, keepdims: bool
         return (ONE,) * len(shape) if rank(shape) is not None else (Span(Unknown()), ONE)
     if not keepdims:
         return None if axes is None else removed(geometry, shape, axes)
-    found = None if axes is None else geometry.locate(shape, axes, assume_inner=axes == [0])
+    found = None if axes is None else geometry.locate(shape, axes, assume_inner=axes in ([0], [1, 2]))
     if found is None:
         return blurred(shape)
     return tuple(ONE if i in found[1] else size for i, size in enumerate(found[0]))
