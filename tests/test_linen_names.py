@@ -42,14 +42,19 @@ GROUPS = [
     (
         "Lifted transforms",
         "Round a class, they get their NNX form where that is exact, and are otherwise held in `LinenToNNX`\n"
-        "(`lifted-transform`). Round a function or method, they keep the class in Linen (`linen-transform`), except that\n"
-        "`scan` on a method whose steps share their weights becomes `nnx.scan`.",
+        "(`lifted-transform`). Round a function or method, they get it where [the limits](limits.md#lifted-functions) allow,\n"
+        "and otherwise keep the class in Linen (`linen-transform`). `jit` is never translated: it changes every key under it.",
         names.LIFTS,
+    ),
+    (
+        "Lifted control flow",
+        "These become their NNX or `jax.lax` namesakes, within [the same limits](limits.md#lifted-functions).",
+        names.LIFTED_CONTROL_FLOW,
     ),
     (
         "Functions that need a Linen scope",
         "A class that uses one on itself stays Linen (`linen-transform`).",
-        names.SCOPE_BOUND | names.LIFTED_CONTROL_FLOW,
+        names.SCOPE_BOUND - names.LIFTED_CONTROL_FLOW,
     ),
     (
         "Left as they are",

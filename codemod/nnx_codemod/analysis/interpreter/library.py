@@ -46,7 +46,7 @@ from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import Call
 from nnx_codemod.rules.linen_names import LIFTED_CONTROL_FLOW, LIFTS, PARTITIONING, SCOPE_BOUND, linen_name
 
-_SAME_SHAPES = frozenset({"jax.jit", "jax.checkpoint", "jax.remat", "jax.named_call"})
+_SAME_SHAPES = frozenset({"jax.jit", "jax.checkpoint", "jax.remat", "jax.named_call", "flax.nnx.remat"})
 PARTITIONED = Library("flax.nnx.with_partitioning")
 
 
@@ -69,6 +69,8 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         return result
     if short in PARTITIONING:
         return _partitioned(m, short, arguments, node)
+    if name in ("flax.nnx.cond", "flax.nnx.switch"):
+        return lifted_control.read_back(m, name, arguments, node)
     if short in LIFTED_CONTROL_FLOW:
         return lifted_control.call_control_flow(m, short, arguments, node)
     if short in SCOPE_BOUND or short.startswith("partitioning.") and "constraint" not in short:
@@ -104,14 +106,15 @@ def follow_callbacks(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
 
 
 def call_transformed(m: Machine, function: Transformed, arguments: Arguments, node: ast.Call) -> Value:
+    if function.transform in _SAME_SHAPES:
+        return m.apply(function.target, arguments, node)
     if function.transform.startswith("flax.nnx."):
-        return nnx_code.call_nnx_transform(m, function, arguments, node)
+        result = lifted_functions.read_back(m, function, arguments, node)
+        return result or nnx_code.call_nnx_transform(m, function, arguments, node)
     if function.transform.startswith("flax.linen.") and isinstance(function.target, Function):
         return lifted_functions.call_lifted_function(m, function, arguments, node)
     if function.transform.startswith("flax.linen."):
         return construction.construct(m, function, arguments, node, None)
-    if function.transform in _SAME_SHAPES:
-        return m.apply(function.target, arguments, node)
     axes = [
         function.options[key].value for key in ("in_axes", "out_axes", "#0", "#1") if key in function.options
     ]

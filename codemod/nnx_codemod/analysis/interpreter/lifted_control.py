@@ -8,7 +8,7 @@ from nnx_codemod.analysis.interpreter.lifted_bodies import Body
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Source
 from nnx_codemod.analysis.symbols import Library, Op, Sym, Value, call, text
-from nnx_codemod.analysis.values import Argument, Arguments, Opaque, Seq, holds
+from nnx_codemod.analysis.values import Argument, Arguments, Function, Opaque, Seq, holds, members
 from nnx_codemod.analysis.values import Method as BoundMethod
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.arrays.elementwise import same_shapes
@@ -35,6 +35,19 @@ def call_control_flow(m: Machine, name: str, arguments: Arguments, node: ast.Cal
     for branch in branches:
         if isinstance(branch.value, BoundMethod) and branch.node:
             m.rewrite(branch.node, body.written(branch))
+    return _first_known(results)
+
+
+def read_back(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Value:
+    """The result of an `nnx.cond` or `nnx.switch` that an earlier run wrote."""
+    given, place = arguments.positional, 3 if name.endswith("cond") else 2
+    branches = [part for argument in given[1:place] for part in members(argument.value)]
+    operands = Arguments(given[place:])
+    return _first_known([m.apply(part, operands, node) for part in branches if isinstance(part, Function)])
+
+
+def _first_known(results: list[Value]) -> Value:
+    """All branches give the same shapes."""
     return same_shapes(next((result for result in results if not isinstance(result, Opaque)), Opaque()))
 
 

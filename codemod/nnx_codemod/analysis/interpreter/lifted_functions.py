@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nnx_codemod.analysis.interpreter import functions, lifts
@@ -12,7 +13,19 @@ from nnx_codemod.analysis.interpreter.sequences import unpacked
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.scanned_methods import keeps_static_defaults
 from nnx_codemod.analysis.site import Source
-from nnx_codemod.analysis.symbols import NONE, Const, Library, Op, Sym, Value, call, constant, integer, text
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    Const,
+    Field,
+    Library,
+    Op,
+    Sym,
+    Value,
+    call,
+    constant,
+    integer,
+    text,
+)
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
@@ -21,6 +34,7 @@ from nnx_codemod.analysis.values import (
     Layer,
     Opaque,
     Outside,
+    Self,
     Seq,
     Transformed,
     as_sequence,
@@ -95,11 +109,8 @@ def _map(body: Body, lift: Transformed, operands: list[Value]) -> tuple[Value, d
     is_stacked = settings.get("variable_axes", {}).get("params") is not None
     carry, mapped = [same_shapes(value) for value in operands[:is_scan]], operands[is_scan:]
     axes = _in_axes(body, lift, mapped)
-    positions = [_position(m, value, axis) for value, (axis, _) in zip(mapped, axes)]
-    steps = [
-        lifts.one_step(m, value, position) if position else Opaque()
-        for value, position in zip(mapped, positions)
-    ]
+    in_axes = [axis for axis, _ in axes]
+    positions, steps = _steps(m, mapped, in_axes)
     earlier = {site: len(site.uses) for site in m.found.sites}
     result = body.run(lift.target, [*carry, *steps], may_build=not is_stacked)
     body.require_plain_layers()
@@ -120,16 +131,8 @@ def _map(body: Body, lift: Transformed, operands: list[Value]) -> tuple[Value, d
         options["out_axes"] = Op("tuple", (CARRY, _source(out_axes) if out_axes else Const(0)))
     elif out_axes:
         options["out_axes"] = _source(out_axes)
-    return (
-        _gathered(
-            m,
-            result,
-            carry,
-            out_axes,
-            [p for (a, _), p in zip(axes, positions) if out_axes and a == out_axes.value],
-        ),
-        options,
-    )
+    out_axis = out_axes.value if out_axes else Const(0)
+    return _gathered(m, result, carry, out_axis, zip(in_axes, positions)), options
 
 
 def _in_axes(body: Body, lift: Transformed, mapped: list[Value]) -> list[tuple[Value, Sym]]:
@@ -167,13 +170,25 @@ def _position(m: Machine, value: Value, axis: Value) -> Const | None:
     return None if position is None else Const(position)
 
 
+def _steps(m: Machine, mapped: list[Value], axes: Sequence[Value]) -> tuple[list[Const | None], list[Value]]:
+    """The position of each argument's axis, and one step's part of that argument."""
+    positions = [_position(m, value, axis) for value, axis in zip(mapped, axes)]
+    return positions, [
+        lifts.one_step(m, value, at) if at else Opaque() for value, at in zip(mapped, positions)
+    ]
+
+
 def _gathered(
-    m: Machine, result: Value, carry: list[Value], out_axes: Argument | None, alike: list[Const | None]
+    m: Machine,
+    result: Value,
+    carry: list[Value],
+    out_axis: Value,
+    inputs: Iterable[tuple[Value, Const | None]],
 ) -> Value:
-    """`alike` are the positions of those inputs whose axis is the outputs' too."""
+    """`inputs` are the axes of the arguments, with their positions."""
     result = unpacked(m, result, 2, None)[1] if carry else result
-    axis = integer(out_axes.value) if out_axes else 0
-    if axis is None and any(position and position.value not in (None, -1) for position in alike):
+    axis = integer(out_axis)
+    if axis is None and any(given == out_axis and at and at.value != -1 for given, at in inputs):
         outputs = functions.last_axis_only(m, result)
     else:
         outputs = lifts.stacked(m, result, axis)
@@ -233,3 +248,20 @@ def _stack(
     for use in site.uses[earlier.get(site, 0) :]:
         use.is_stacked = True
         use.sizes |= {lifts.LENGTH: length} if length else {}
+
+
+def read_back(m: Machine, lift: Transformed, arguments: Arguments, node: ast.Call) -> Value | None:
+    """The result of an `nnx.scan` or `nnx.vmap` that an earlier run wrote for a lifted function."""
+    axes = as_sequence(lift.options["in_axes"].value) if "in_axes" in lift.options else None
+    if m.in_setup or not isinstance(lift.target, Function) or not isinstance(axes, Seq):
+        return None
+    is_scan, given = lift.transform.endswith("scan"), arguments.positional
+    if len(axes.items) != len(given) or not given or not isinstance(given[0].value, Layer | Self | Field):
+        return None
+    carry = [same_shapes(argument.value) for argument in given[1 : 1 + is_scan]]
+    mapped, in_axes = [argument.value for argument in given[1 + is_scan :]], axes.items[1 + is_scan :]
+    positions, steps = _steps(m, mapped, in_axes)
+    result = m.apply(lift.target, Arguments((given[0], *map(Argument, (*carry, *steps)))), node)
+    out_axis = lift.options["out_axes"].value if "out_axes" in lift.options else Const(0)
+    out_axis = out_axis.items[-1] if is_scan and isinstance(out_axis, Seq) else out_axis
+    return _gathered(m, result, carry, out_axis, zip(in_axes, positions))
