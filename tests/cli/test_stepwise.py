@@ -9,6 +9,9 @@ import jax
 import numpy as np
 import pytest
 
+from tests.compiler.case import CASES
+from tests.compiler.harness import converted
+
 PROJECTS = Path(__file__).parent / "projects"
 
 
@@ -57,3 +60,24 @@ def test_each_step_works_and_the_last_gives_the_code_of_one_full_run(project, na
     assert "No steps remain" in project.run("steps", "--next", "--check").stderr
     project.run("whole")
     assert project.files("steps") == project.files("whole")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "state/cache",
+        "state/variable-in-setup",
+        "lifted_functions/cond",
+        "lifted_functions/vmap-stacks-a-layer",
+    ],
+)
+def test_a_later_parent_sees_the_sizes_of_a_converted_child(name):
+    parent = "class Top(nn.Module):{}\n    @nn.compact\n    def __call__(self, x):\n"
+    parent += f"        return nn.Dense(2)(Model({CASES[name].arguments})(x))\n"
+    source = CASES[name].program["program.py"] + "\n\n" + parent
+    marker = "  # nnx-codemod: skip"
+    first = converted({"program.py": source.replace("{}\n", f"{marker}\n")}).files["program.py"]
+    texts = (first.replace(marker, ""), source.replace("{}\n", "\n"))
+    later, at_once = (converted({"program.py": text}).files["program.py"] for text in texts)
+    assert "class Top(nn.Module)" in first and "class Top(nnx.Module)" in later
+    assert later.partition("class Top")[2] == at_once.partition("class Top")[2]

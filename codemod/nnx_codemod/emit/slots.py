@@ -217,7 +217,7 @@ class Slots:
 def _member_name(member: Member) -> str:
     subject = identifier(member.key[-1].removeprefix("self.")) or "custom"
     if member.kind == "stream":
-        return f"{subject}_rng" if member.key[0] == "name" else "rng_stream"
+        return {"name": f"{subject}_rng", "field": "rng_stream", "all": "rngs"}[member.key[0]]
     if member.kind == "flag":
         return {"is_initializing": "initializing", "has_rng": f"has_{subject}_rng"}.get(
             member.key[0], f"update_{subject}"

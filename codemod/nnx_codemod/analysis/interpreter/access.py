@@ -127,6 +127,8 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
         return with_code(Opaque() if isinstance(value, Sym) else value, text(SELF, f".{name}"))
     if name == "__class__":
         return text(SELF, ".__class__")
+    if name in module_api.TRANSLATED and cls.framework == "linen":
+        return module_api.method_as_value(m, name, node)
     if name in MODULE_API and cls.framework == "linen":
         m.refuse("module-api", f"it uses `self.{name}` in a way that NNX has no counterpart for", node)
     return Impossible() if m.in_setup else Opaque()
@@ -229,6 +231,8 @@ def subscript(m: Machine, node: ast.Subscript) -> Value:
     if (value := variable_access.variable_read(m, node)) is not None:
         return value
     owner, key = m.evaluate(node.value), m.evaluate(node.slice)
+    if m.cls.framework == "nnx":
+        owner = over(m, owner, lambda option: option.content if isinstance(option, Variable) else option)
     value = subscripted(m, owner, key)
     value = dtypes.typed(value, dtypes.dtype_of(owner))
     if (

@@ -16,6 +16,7 @@ from nnx_codemod.analysis.interpreter import (
     library,
     module_api,
     names,
+    variable_access,
 )
 from nnx_codemod.analysis.interpreter.assignment import change_list, mutate, stored_code
 from nnx_codemod.analysis.interpreter.branches import branch, narrowed
@@ -48,6 +49,7 @@ from nnx_codemod.analysis.values import (
     Self,
     Seq,
     Transformed,
+    Variable,
     as_sequence,
     code_of,
     holds,
@@ -63,6 +65,8 @@ def call(m: Machine, node: ast.Call) -> Value:
     if (
         result := module_api.special_call(m, node) or zero_carry(m, node) or norm_helper(m, node)
     ) is not None:
+        return result
+    if m.cls.framework == "nnx" and (result := variable_access.read_back_variable(m, node)) is not None:
         return result
     function = _callee(m, node.func)
     arguments, parts = _arguments(m, node)
@@ -253,6 +257,8 @@ def _method(m: Machine, method: Method, arguments: Arguments, node: ast.Call, is
         if found is None:
             return NONE if name in ("setup", "__post_init__", "__init__") else Opaque()
         return functions.call_method(m, found[0], found[1], arguments, node, is_direct=is_direct)
+    if isinstance(owner, Variable) and m.cls.framework == "nnx":
+        return owner.content if name == "get_value" else Opaque()
     if isinstance(owner, Layer):
         return layer_calls.call_layer(m, owner, name, arguments, node, is_direct=is_direct)
     if isinstance(owner, Outside | ProjectClass):

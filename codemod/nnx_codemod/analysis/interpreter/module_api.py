@@ -14,6 +14,7 @@ from nnx_codemod.analysis.interpreter.quoting import argument, quoted_code, vari
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.symbols import (
+    LOOSE,
     NONE,
     RNGS,
     Cond,
@@ -23,6 +24,7 @@ from nnx_codemod.analysis.symbols import (
     Library,
     Op,
     Sym,
+    Text,
     Unknown,
     Value,
     call,
@@ -271,6 +273,18 @@ def _make_rng(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     return Opaque()
 
 
+def method_as_value(m: Machine, name: str, node: ast.expr) -> Value:
+    """`self.make_rng` handed to other code. Any other mention has to be replaced as a call, or fails a later check."""
+    is_called = getattr(m.file.parent(node), "func", None) is node
+    if name == "make_rng" and not is_called and not m.in_setup:
+        streams = Member("stream", ("all",))
+        m.found.members[streams] = None
+        m.rewrite(node, Text(("lambda name: ", streams, "[name]()"), LOOSE))
+    elif not is_called:
+        m.refuse("module-api", f"it uses `self.{name}` in a way that NNX has no counterpart for", node)
+    return Opaque()
+
+
 def _flag(name: str) -> Callable[[Machine, Arguments, ast.Call], Value]:
     def handler(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
         subject = [
@@ -366,3 +380,4 @@ _HANDLERS: dict[str, Callable[[Machine, Arguments, ast.Call], Value]] = {
     "perturb": _perturb,
     **{name: _flag(name) for name in ("is_initializing", "has_rng", "is_mutable_collection")},
 }
+TRANSLATED = frozenset(_HANDLERS)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 
+from nnx_codemod.analysis.interpreter import construction
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Member, Source
+from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import (
     NONE,
@@ -27,6 +29,7 @@ from nnx_codemod.analysis.values import (
     Variable,
     options,
 )
+from nnx_codemod.rules.linen_names import BUILT_IN_COLLECTIONS
 
 
 def constant_string(m: Machine, given: Argument | None, what: str, node: ast.Call) -> str:
@@ -93,6 +96,32 @@ def _state(m: Machine, arguments: Arguments, node: ast.Call) -> Member:
         m.refuse("module-api", "`setup` inspects variables", node)
     m.found.members[Member("state", key)] = None
     return Member("state", key)
+
+
+def read_back_variable(m: Machine, node: ast.Call) -> Value | None:
+    """A variable that an earlier run wrote into `__init__`, or the place for one that a method allocates."""
+    if not m.in_setup or len(node.args) != 1:
+        return None
+    targets = getattr(m.file.parent(node), "targets", ())
+    late = table(m.cls, "linen_state").get(getattr(targets[0], "attr", "")) if targets else None
+    if not (collection := late or _collection_of_type(m, node.func)):
+        return None
+    content = Opaque() if late else m.evaluate(node.args[0])
+    site = construction.new_site(m, "variable", node)
+    site.collection = str(collection)
+    return Variable(site, Array(content.shape) if isinstance(content, Array) else Opaque(), code=site.ref)
+
+
+def _collection_of_type(m: Machine, node: ast.expr) -> str:
+    made = getattr(m.index.resolve(node, m.file), "value", None)
+    if (
+        isinstance(made, ast.Call)
+        and ast.unparse(made.func).endswith("variable_type_from_name")
+        and made.args
+    ):
+        return str(getattr(made.args[0], "value", ""))
+    name = m.index.external_name(node, m.file)
+    return next((key for key, kind in BUILT_IN_COLLECTIONS.items() if name == f"flax.nnx.{kind}"), "")
 
 
 def has_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
