@@ -9,16 +9,16 @@ import jax
 from flax import core, nnx
 
 from nnx_runtime import deferred, internals, introspection
-from nnx_runtime.adapter import calls, construction, sizes, solver
+from nnx_runtime.adapter import calls, construction, measuring, nesting, solver, stand_ins
 from nnx_runtime.adapter.store import Store
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout
 from nnx_runtime.weights import load_linen_variables
-from nnx_runtime.wrapper.module import LinenToNNX
 
 
 class Adapter(nn.Module):
     nnx_class: ClassVar[Any]
+    linen_stand_in = staticmethod(stand_ins.stand_in)
 
     @nn.nowrap
     def __getattr__(self, name: str) -> Any:
@@ -55,13 +55,16 @@ class Adapter(nn.Module):
         if "nnx_class" not in vars(type(self)):
             raise TypeError(f"{type(self).__name__} is a Linen class. Wrap it in LinenToNNX, or convert it.")
         cls, adapter = self.nnx_class, self.unbind()[0] if self.scope else self
-        known = sizes.from_call(cls, "__call__", cls.__call__, args, kwargs) if args or kwargs else {}
+        known = (
+            measuring.sizes_of_call(adapter, "__call__", cls.__call__, args, kwargs) if args or kwargs else {}
+        )
         if migration_data(cls).sizes.keys() - known.keys():
             known |= solver.Search(adapter, Store(core.bind(variables)), known).solve().guess
+        noted = nesting.sizes_in_fields(adapter, args, kwargs)
         keys = {name: stream() for name, stream in (nnx.Rngs(0) if rngs is None else rngs).items()}
         with deferred.deferring() as trace:
             streams = nnx.Rngs(**{name: trace.promise(key, keys[name].copy) for name, key in keys.items()})
-            model = construction.construct(cls, adapter, known, streams, lambda m: LinenToNNX(m, streams))
+            model = nesting.build(adapter, known, noted, streams)
         layout = Layout(model)
         construction.move_to_current_trace(layout)
         initial = [(place.variable, place.variable.get_raw_value()) for place in layout.variables]

@@ -12,7 +12,7 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from nnx_runtime import introspection, places
-from nnx_runtime.adapter import keys, sizes, solver
+from nnx_runtime.adapter import keys, measuring, noting, sizes, solver
 from nnx_runtime.adapter.session import Session
 from nnx_runtime.adapter.sites import plain_class
 from nnx_runtime.adapter.store import Store
@@ -24,7 +24,8 @@ from nnx_runtime.wrapper.module import LinenToNNX
 
 def call_method(adapter: Any, name: str, member: Any, args: tuple, kwargs: dict) -> Any:
     """Run `member`, a function or property of the NNX class, on the model behind a bound adapter."""
-    known = sizes.from_call(adapter.nnx_class, name, member, args, kwargs)
+    known = measuring.sizes_of_call(adapter, name, member, args, kwargs)
+    noting.note(adapter.scope.path, known)
     with solver.open_session(adapter, Store(adapter.scope), known) as session:
         if name == "__call__":
             session.sites[session.layout.modules[0]].enter()

@@ -8,7 +8,7 @@ import flax.linen as nn
 from flax import nnx
 
 from nnx_runtime import deferred, internals
-from nnx_runtime.adapter import factories
+from nnx_runtime.adapter import factories, twins
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout
 from nnx_runtime.wrapper import binding, storage
@@ -18,6 +18,8 @@ def construct(
     cls: type, adapter: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs, wrap: Callable[[nn.Module], Any]
 ) -> Any:
     """`wrap` turns each Linen module among the fields into an NNX module."""
+    if twins.stands_in(adapter):
+        return twins.twin(adapter, sizes["width"], rngs)
     data = migration_data(cls)
     seen: dict[Any, Any] = {}
 
@@ -25,7 +27,9 @@ def construct(
         is_linen = isinstance(module, nn.Module)
         identity = internals.instance_id(module) if is_linen else id(module)
         if identity not in seen:
-            seen[identity] = wrap(module) if is_linen else nnx.clone(module, graph=True)
+            seen[identity] = (
+                wrap(adapter.linen_stand_in(module)) if is_linen else nnx.clone(module, graph=True)
+            )
         return seen[identity]
 
     arguments = dict(sizes)
@@ -33,8 +37,8 @@ def construct(
         value = getattr(adapter, name)
         if name in data.factories:
             arguments[name] = factories.translate(value, data.factories[name])
-        elif factories.is_partitioned(value):
-            arguments[name] = factories.unboxing(value)
+        elif twins.is_partitioned(value):
+            arguments[name] = twins.unboxing(value)
         else:
             arguments[name] = binding.map_modules(adopt, value)
     lenient = any(map(internals.hides_data, arguments.values()))

@@ -19,6 +19,12 @@ class Rule:
     method: str
     expression: ast.expr
 
+    @functools.cached_property
+    def field_call(self) -> str:
+        """`field` or `field.method`, if the size is read from what that returns."""
+        calls = (node for node in ast.walk(self.expression) if isinstance(node, ast.Call) and not node.args)
+        return next((ast.unparse(call.func) for call in calls), "")
+
     @property
     def kind(self) -> Literal["flag", "dtype", "shape", "number"]:
         match self.expression:
@@ -61,6 +67,8 @@ def _evaluate(node: ast.expr | None, arguments: Mapping[str, Any]) -> Any:
             return None if (found := value(holder)) is None else found[value(index)]
         case ast.Slice():
             return slice(value(node.lower), value(node.upper), value(node.step))
+        case ast.Call(func=callee, args=[]):
+            return arguments[f"{ast.unparse(callee)}()"]
         case ast.Call(func=ast.Name(id=name), args=[argument]) if name in _FUNCTIONS:
             return None if (found := value(argument)) is None else _FUNCTIONS[name](found)
         case ast.Compare(
@@ -94,10 +102,25 @@ def _arguments(cls: type, method: str, function: Any, args: tuple, kwargs: dict)
 
 def from_call(cls: type, method: str, function: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
     """The sizes that this call gives."""
+    rules = [(name, rule) for name, rule in _rules(cls) if rule.method == method and not rule.field_call]
+    return _read(cls, rules, _arguments(cls, method, function, args, kwargs) if rules else {})
+
+
+def field_calls(cls: type, method: str) -> frozenset[str]:
+    return frozenset(rule.field_call for _, rule in _rules(cls) if rule.method == method and rule.field_call)
+
+
+def from_result(cls: type, field_call: str, result: Any) -> dict[str, Any]:
+    rules = [(name, rule) for name, rule in _rules(cls) if rule.field_call == field_call]
+    return _read(cls, rules, {f"{field_call}()": result})
+
+
+def _rules(cls: type) -> list[tuple[str, Rule]]:
+    return [(name, rule) for name, texts in migration_data(cls).sizes.items() for rule in map(parse, texts)]
+
+
+def _read(cls: type, rules: list[tuple[str, Rule]], arguments: Mapping[str, Any]) -> dict[str, Any]:
     data = migration_data(cls)
-    rules = [(name, rule) for name, texts in data.sizes.items() for rule in map(parse, texts)]
-    rules = [(name, rule) for name, rule in rules if rule.method == method]
-    arguments = _arguments(cls, method, function, args, kwargs) if rules else {}
     sizes: dict[str, Any] = {}
     for name, rule in rules:
         if sizes.get(name) is None:

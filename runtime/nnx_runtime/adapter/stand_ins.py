@@ -1,0 +1,46 @@
+"""Run a layer of Linen's that an adapter has in a field as the NNX layer that `to_nnx` puts there."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+
+from nnx_runtime.adapter import noting, twins
+from nnx_runtime.adapter.session import Session
+from nnx_runtime.adapter.store import Store
+from nnx_runtime.wrapper import binding
+
+_FLAGS = {"deterministic", "use_running_average"}
+
+
+def stand_in(module: nn.Module) -> nn.Module:
+    """A bound layer as an instance of a subclass, which keeps all of it but `__call__`."""
+    cls = twins.twin_class(module)
+    # A layer with a `setup` has made its own weights by the time it is called.
+    if cls is None or module.scope is None or type(module).setup is not nn.Module.setup:
+        return module
+    subclass = _subclass(twins.linen_class(module), cls)
+    return subclass(**binding.fields_of(module), parent=module.scope.rewound(), name=module.name)
+
+
+@functools.cache
+def _subclass(layer: Any, twin: Any) -> type:
+    count = 2 if issubclass(layer, nn.RNNCellBase) else 1
+
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        shape = getattr(args[-1], "shape", ()) if len(args) == count else ()
+        if self.scope is None:
+            return layer.__call__(self, *args, **kwargs)
+        if not shape or not isinstance(shape[-1], int) or kwargs.keys() - _FLAGS:
+            noting.note(self.scope.path, None)  # the twin takes other arguments differently
+            return layer.__call__(self, *args, **kwargs)
+        noting.note(self.scope.path, {"width": shape[-1]})
+        with Session(self, Store(self.scope), {"width": shape[-1]}) as session:
+            session.bind({}, set())
+            session.sites[session.layout.modules[0]].enter()
+            result = twin.__call__(session.model, *args, **kwargs)
+            session.finish()
+            return result
+
+    namespace = {"__call__": __call__, "__module__": __name__, "linen_layer": layer, "nnx_class": twin}
+    return type(layer.__name__, (layer,), namespace)

@@ -1,0 +1,135 @@
+"""The NNX layer that computes exactly what an instance of one of Linen's layers does."""
+
+import functools
+import inspect
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from flax import nnx
+
+from nnx_runtime import boxes, introspection
+from nnx_runtime.layers.gru import GRUCell
+from nnx_runtime.migration_data import migration_data
+from nnx_runtime.wrapper import binding
+
+NORMS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm")
+
+
+def _zeros(cell: Any, input_shape: tuple[int, ...]) -> Any:
+    return jnp.zeros((*input_shape[:-1], cell.hidden_features), cell.param_dtype)
+
+
+# A class that is given a cell asks for its carry with Linen's order of arguments.
+class FieldGRUCell(GRUCell):
+    def initialize_carry(self, rng: Any, input_shape: tuple[int, ...]) -> Any:  # type: ignore[override]
+        return _zeros(self, input_shape)
+
+
+class FieldLSTMCell(nnx.LSTMCell):
+    def initialize_carry(self, rng: Any, input_shape: tuple[int, ...]) -> Any:  # type: ignore[override]
+        return _zeros(self, input_shape), _zeros(self, input_shape)
+
+
+_TWINS: dict[type, type] = {
+    nn.Dense: nnx.Linear,
+    nn.GRUCell: FieldGRUCell,
+    nn.LSTMCell: FieldLSTMCell,
+    nn.OptimizedLSTMCell: FieldLSTMCell,
+    **{
+        getattr(nn, name): getattr(nnx, name)
+        for name in ("Conv", "ConvTranspose", "Dropout", "Embed", *NORMS)
+    },
+}
+# With other values than the defaults, NNX needs other sizes than the input's width, or computes otherwise.
+_ONLY_AS_DEFAULT = {
+    "axis",
+    "feature_axes",
+    "reduction_axes",
+    "dot_general",
+    "conv_general_dilated",
+    "promote_dtype",
+    "carry_init",
+}
+_PARTITIONING = [wrap(len, ()).__code__ for wrap in (nn.with_partitioning, nn.with_logical_partitioning)]
+
+
+def _keep_dtypes(arrays: Any, **_: Any) -> Any:
+    """Linen's norms cast only their result."""
+    return arrays
+
+
+def linen_class(module: nn.Module) -> type:
+    return vars(type(module)).get("linen_layer", type(module))
+
+
+def stands_in(module: nn.Module) -> bool:
+    """Whether it is one of Linen's layers that runs as its twin."""
+    return "linen_layer" in vars(type(module))
+
+
+def unbound(module: nn.Module) -> nn.Module:
+    """An unbound copy, of Linen's own class if it stands in for that."""
+    module = module.unbind()[0]
+    return linen_class(module)(**binding.fields_of(module), parent=None) if stands_in(module) else module
+
+
+def twin_class(module: nn.Module) -> type | None:
+    return None if _options(module) is None else _TWINS[linen_class(module)]
+
+
+def _options(module: nn.Module) -> dict[str, Any] | None:
+    cls = _TWINS.get(linen_class(module))
+    if cls is None:
+        return None
+    accepted = migration_data(cls).parameters
+    options = {}
+    for name, value in binding.fields_of(module).items():
+        default = module.__dataclass_fields__[name].default
+        if name == "features" and name not in accepted:
+            name = "out_features" if "out_features" in accepted else "hidden_features"
+        if name in accepted and name not in _ONLY_AS_DEFAULT:
+            options[name] = unboxing(value) if name.endswith("_init") else value
+        elif value is not default and value != default:
+            return None
+    return options
+
+
+def twin(module: nn.Module, size: Any, rngs: nnx.Rngs | None) -> nnx.Module | None:
+    """`size` is the width of its input. Gives `None` if there is no such layer."""
+    options = _options(module)
+    if options is None:
+        return None
+    cls = _TWINS[linen_class(module)]
+    for name in migration_data(cls).parameters.keys() & {"in_features", "num_features"}:
+        if not isinstance(size, int):
+            return None
+        options[name] = size
+    if cls.__name__ in NORMS:
+        options["promote_dtype"] = _keep_dtypes
+    layer = cls(**options, rngs=rngs)
+    if cls is nnx.Embed:
+        layer.dtype = module.dtype
+    if "features" in module.__dataclass_fields__:
+        layer.features = module.features
+    if module.name is not None:
+        layer.linen_identity = type(module).__name__, module.name
+    return layer
+
+
+def is_partitioned(initializer: Any) -> bool:
+    return inspect.isfunction(initializer) and initializer.__code__ in _PARTITIONING
+
+
+def unboxing(initializer: Any) -> Any:
+    """An initializer that gives an NNX constructor metadata where `initializer` gives a Linen box."""
+
+    @functools.wraps(initializer)
+    def initialize(*args: Any, **kwargs: Any) -> Any:
+        boxed = initializer(*args, **kwargs)
+        value, metadata = boxes.open_box(boxed)
+        if not metadata or next(introspection.constructor_frames(), (None,))[0] is None:
+            return boxed
+        return nnx.with_metadata(lambda: value, **metadata)()
+
+    return initialize
