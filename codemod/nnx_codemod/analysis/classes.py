@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -239,6 +240,8 @@ class Classes:
         self._families: dict[ModuleClass, list[ModuleClass]] = {}
         #: Every name under which one of the `linen` classes may appear.
         self.names: set[str] = set()
+        #: For each class, Flax's layers that an interceptor or a patch may change in it, and that must stay Linen.
+        self.watched_layers: dict[ModuleClass, set[str]] = defaultdict(set)
 
     def get(self, node: ast.ClassDef, file: File) -> ModuleClass:
         if node not in self._known:

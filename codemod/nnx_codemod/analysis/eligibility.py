@@ -8,7 +8,7 @@ import itertools
 from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.lifted_syntax import is_lifted_call
 from nnx_codemod.analysis.problems import Unsupported, quoted
-from nnx_codemod.analysis.scanned_methods import scanned
+from nnx_codemod.analysis.scanned_methods import rematerialised, scanned
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
 from nnx_codemod.project.nodes import descendants
@@ -111,7 +111,7 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
             "name-clash", f"it defines `{method.name}`, which Flax needs for itself", method, file
         )
     for node, name in zip(method.decorator_list, decorators):
-        if node is method.decorator_list[0] and scanned(cls, method):
+        if node is method.decorator_list[0] and (scanned(cls, method) or rematerialised(cls, method)):
             continue
         is_linen = linen_name(name) not in ("", "compact", "nowrap") or (
             linen_name(name) and isinstance(node, ast.Call)
@@ -200,7 +200,7 @@ def _only_uses_fields_and_parameters(cls: ModuleClass, call: ast.Call, argument:
     is_method = isinstance(target.file.parent(function), ast.ClassDef)
     if is_method and (function.decorator_list or function.name in SETUP_METHODS):
         return False  # it gets rewritten for its own class
-    extra = ("param",) if names == ["self"] and not is_method else ()
+    extra = ("param",) if own or not is_method else ()
     return bool(names) and cls.only_reads(function, names[0], target.file, extra)
 
 

@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from nnx_codemod.analysis import interceptors
 from nnx_codemod.analysis.classes import Classes, ModuleClass
 from nnx_codemod.analysis.flows import Flows, Held
+from nnx_codemod.analysis.linen_patches import patched_linen
 from nnx_codemod.analysis.problems import quoted, reason
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition, External
@@ -27,6 +29,7 @@ def unsafe_uses(flows: Flows) -> dict[ModuleClass, Reason]:
     found: dict[ModuleClass, Reason] = {}
     for cls, why in (
         *_patched(classes),
+        *patched_linen(classes),
         *_named_in_text(classes),
         *_intercepted(flows),
         *_parents_of_name_scopes(flows),
@@ -167,12 +170,21 @@ def _intercepted(flows: Flows) -> Found:
                     )
                     names |= set() if is_module else {definition.name}
                     pending += [] if is_module else [definition.name]
+    selected = interceptors.selection(flows) if blocks else None
     for block, file in blocks:
         why = reason(
             "changed-from-outside", f"it may run under the interceptor of {file.path.name}", block, file
         )
         reached = _modules_run_by(flows, block.body, file)
-        yield from ((cls, why) for cls in (classes.linen if reached is None else reached))
+        owners = [cls for cls in classes.linen if cls.node in file.ancestors(block)]
+        for cls in classes.linen if reached is None else reached:
+            if selected is None or selected.classes.intersection(cls.mro):
+                yield cls, why
+            else:
+                classes.watched_layers[cls] |= selected.layers
+        yield from (
+            (cls, reason("changed-from-outside", "it installs an interceptor", block, file)) for cls in owners
+        )
 
 
 def _modules_run_by(flows: Flows, body: list[ast.stmt], file: File) -> set[ModuleClass] | None:

@@ -6,9 +6,10 @@ import ast
 import re
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.scanned_methods import ScannedMethod, scanned
+from nnx_codemod.analysis.scanned_methods import ScannedMethod, rematerialised, scanned
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
@@ -16,6 +17,7 @@ from nnx_codemod.emit.layout import Statement, lines_of, unformatted
 from nnx_codemod.emit.methods import SETUP_METHODS, MethodEditor
 from nnx_codemod.emit.migration_data import MigrationData, sites_that_need_slots
 from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.emit.properties import comments_in
 from nnx_codemod.emit.slots import Slots
 from nnx_codemod.project.file import File, is_docstring
 from nnx_codemod.project.nodes import child_nodes
@@ -128,7 +130,14 @@ def _write_class(
     for method in (s for s in node.body if isinstance(s, ast.FunctionDef)):
         for decorator, name in zip(method.decorator_list, cls.decorators(method)):
             if (scan := scanned(cls, method)) and scan.decorator is decorator:
-                _write_scan(scan, output, file.indent(method))
+                _write_scan(scan, output)
+            elif decorator is rematerialised(cls, method):
+                _write_decorator(
+                    decorator,
+                    "flax.nnx.remat",
+                    list(map(file.source, getattr(decorator, "keywords", ()))),
+                    output,
+                )
             elif linen_name(name):
                 start, end = (
                     file.line_starts[decorator.lineno - 1],
@@ -189,17 +198,25 @@ def _write_class(
         )
 
 
-def _write_scan(scan: ScannedMethod, output: FileOutput, indent: str) -> None:
-    file, formatter, carry = output.file, output.formatter, output.imports.spell("flax.nnx.Carry")
+def _write_scan(scan: ScannedMethod, output: FileOutput) -> None:
+    file, carry = output.file, output.imports.spell("flax.nnx.Carry")
     options = [
         f"in_axes=({', '.join(['None', carry, *map(str, scan.in_axes)])})",
         f"out_axes=({carry}, {scan.out_axis})",
         *map(file.source, scan.options),
     ]
-    code = formatter.statement(f"{output.imports.spell('flax.nnx.scan')}({', '.join(options)})", indent + " ")
-    code = formatter.indented(code, indent).lstrip()
-    comments = "".join(f"  {comment}" for comment in file.comments_between(*file.span(scan.decorator)))
-    output.edits.replace_span(*file.span(scan.decorator), code + comments, outermost=True)
+    _write_decorator(scan.decorator, "flax.nnx.scan", options, output)
+
+
+def _write_decorator(old: ast.expr, name: str, options: list[str], output: FileOutput) -> None:
+    file, formatter, code = output.file, output.formatter, output.imports.spell(name)
+    if options:
+        indent = file.indent(file.statement_of(old))
+        code = formatter.indented(
+            formatter.statement(f"{code}({', '.join(options)})", indent + " "), indent
+        ).lstrip()
+    comments = "".join(f"  {comment}" for comment in file.comments_between(*file.span(old)))
+    output.edits.replace_span(*file.span(old), code + comments, outermost=True)
 
 
 def _last_line(node: ast.ClassDef, file: File) -> int:
@@ -239,7 +256,8 @@ def _keep_comments(
     constructor: Constructor, removed: list[ast.stmt], declarations: set[ast.stmt], file: File
 ) -> None:
     """A comment whose statement has no counterpart in `__init__` still goes there."""
-    written = "\n".join(unformatted(constructor.body))
+    moved = comments_in(properties_of(constructor.cls, constructor.staged.m.flows), file)
+    written = "\n".join([*unformatted(constructor.body), *moved])
     anchors = [
         site.anchor
         for site in constructor.staged.sites

@@ -76,7 +76,15 @@ def _run(m: Interpreter) -> Interpreter:
         m.entry, m.path = node.name, after_setup.copy()
         m.results[node.name] = (node, _run_method(m, node, owner), m.geometry)
     m.path = after_setup
+    _wrap_watched(m)
     return m
+
+
+def _wrap_watched(m: Machine) -> None:
+    layers = m.flows.classes.watched_layers[m.cls]
+    for site in m.found.sites if layers else ():
+        if site.rule and (site.factory or site.rule.linen in layers):
+            site.wrap("changed-from-outside", "an interceptor or a patch of Linen may change it")
 
 
 def _call_post_init(m: Machine) -> None:
