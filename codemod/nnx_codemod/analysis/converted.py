@@ -53,7 +53,6 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
     for question in (question for name, question in flags.items() if not name.startswith("collect_")):
         note_question(summary, *re.split(r"""\(["']|["']\)""", question)[:2])
     summary.collections |= set(map(str, table(cls, "linen_state").values()))
-    summary.collections |= _own_collections(found[0], found[1])
     probes = (
         node
         for node in descendants(found[0])
@@ -65,23 +64,6 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
     summary.is_eager &= not table(cls, "linen_state")
     summary.draws_keys |= ".fork()" in ast.unparse(found[0])
     return summary
-
-
-def _own_collections(constructor: ast.FunctionDef, owner: ModuleClass) -> set[str]:
-    """Those of the variables that `__init__` makes itself, other than parameters."""
-    built_in = {f"flax.nnx.{kind}": collection for collection, kind in BUILT_IN_COLLECTIONS.items()}
-    found = set()
-    for call in (node for node in descendants(constructor) if isinstance(node, ast.Call)):
-        made = getattr(owner.index.resolve(call.func, owner.file), "value", None)
-        if (
-            isinstance(made, ast.Call)
-            and ast.unparse(made.func).endswith("variable_type_from_name")
-            and made.args
-        ):
-            found.add(str(getattr(made.args[0], "value", "")))
-        elif collection := built_in.get(owner.index.external_name(call.func, owner.file)):
-            found.add(collection)
-    return found
 
 
 def _bare(cls: ModuleClass) -> Summary:

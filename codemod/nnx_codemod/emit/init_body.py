@@ -255,6 +255,8 @@ class InitBody(Renderer):
         return body + [Statement(f"self.{name} = {self(inner)}") for name, inner in self.exports]
 
     def _member_value(self, member: Member) -> str:
+        if member == Member("stream", ("all",)):
+            return "rngs.fork()"
         if member.kind == "stream":
             return (
                 f"{self(stream(Field(member.key[1]) if member.key[0] == 'field' else member.key[1]))}.fork()"

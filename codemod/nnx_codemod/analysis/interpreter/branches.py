@@ -46,7 +46,9 @@ from nnx_codemod.analysis.values import (
     Opaque,
     Rest,
     Seq,
+    Weight,
     code_of,
+    holds,
     members,
     options,
     with_code,
@@ -301,6 +303,8 @@ class _Joiner:
         first, second = code_of(then), code_of(otherwise)
         if first is None or second is None:
             return value
+        if first != second and self.m.in_setup and holds(value, Weight):
+            return with_code(value, Op("weight", (self._merge(_stored(first), _stored(second), name),)))
         return with_code(value, first if first == second else self._merge(first, second, name))
 
     def _merge(self, then: Sym, otherwise: Sym, name: str) -> Sym:
@@ -322,7 +326,8 @@ class _Joiner:
         if isinstance(then, Array | Input | Opaque) and isinstance(otherwise, Array | Input | Opaque):
             if then == otherwise:
                 return with_code(then, None)
-            if isinstance(then, Array) or isinstance(otherwise, Array):
+            is_stored = self.m.in_setup and Weight in (type(then), type(otherwise))
+            if not is_stored and (isinstance(then, Array) or isinstance(otherwise, Array)):
                 if not any(
                     value in self.m.found.optional for value in (then, otherwise) if isinstance(value, Input)
                 ):
@@ -383,6 +388,11 @@ class _Joiner:
                 Rest() if isinstance(i, Span | Rest) else Each(None, i, test) for i in arm.items[shared:]
             )
         return Seq(tuple(items), then.kind, widths)
+
+
+def _stored(code: Sym) -> Sym:
+    """Parameters themselves, rather than their values."""
+    return rewrite(code, lambda part: part.args[0] if isinstance(part, Op) and part.name == "weight" else None)
 
 
 def widths_name(name: str) -> str:
