@@ -89,3 +89,9 @@ def test_new_parameters_get_lines_of_their_own_where_the_old_ones_have():
     spread = program.replace("(self, x):", "(\n        self,\n        x,\n    ):")
     text = converted({"program.py": spread}).files["program.py"]
     assert "        x,\n        *,\n        use_running_average=None,\n    ):" in text
+
+
+def test_a_call_that_now_fits_one_line_is_joined():
+    body = "x = nn.Dropout(rate=0.5, broadcast_dims=(1,), rng_collection='dropout')(\n    x, deterministic=True\n)"
+    text = converted(Case(body=body).program).files["program.py"]
+    assert "        x = self.dropout(x, deterministic=True)\n" in text

@@ -127,7 +127,8 @@ class Edits:
     def _rewrap(self, statement: ast.stmt, start: int, end: int) -> None:
         def text() -> str:
             old, new = self.file.text[start:end], self.text_between(start, end, edges=False)
-            return self.formatter.rewrap(old, new, self.file.indent(statement))
+            comment = "" if hasattr(statement, "body") else self.file.comment_after(statement)
+            return self.formatter.rewrap(old, new, self.file.indent(statement), comment)
 
         self.replace_span(start, end, text, outermost=True)
 

@@ -99,19 +99,28 @@ class Formatter:
             return code
         return self.statement(code, indent) if re.match(r"\w+: ", code) else code
 
-    def rewrap(self, old: str, new: str, indent: str) -> str:
+    def rewrap(self, old: str, new: str, indent: str, comment: str = "") -> str:
         """The text for an edited statement. The author's layout stays where the edit did not disturb it."""
         old_lines, new_lines = (indent + old).split("\n"), (indent + new).split("\n")
         if new.startswith("if ") and not old.startswith("if "):  # black would indent the body by four
             header, _, body = new.partition("\n")
             inner = indent + self.unit
             return f"{header}\n{self.indented(self.statement(self.dedented(body.lstrip(), indent), inner), inner)}"
+        if old_lines[0] != new_lines[0] and (line := _on_one_line(new)) and self.fits(line + comment, indent):
+            return line
         limit = max(self.line_length, *map(len, old_lines))
         hanging = len(old_lines) > 1 and old_lines[0].rstrip()[-1] in "([{"
         same_layout = len(old_lines) == len(new_lines) and (len(new_lines) == 1 or hanging or old == new)
         if same_layout and all(len(line) <= limit for line in new_lines):
             return new
         return self.indented(self.statement(self.dedented(new, indent), indent), indent).removeprefix(indent)
+
+
+def _on_one_line(code: str) -> str | None:
+    """Unless a comment, a string or a trailing comma holds its lines apart."""
+    if re.search(r"""#|\\\n|'''|\"\"\"|,\s*\n\s*[)\]}]|['"]\s*\n\s*\w?['"]|^[^(\[{]*= \(\n""", code):
+        return None
+    return re.sub(r"\s*\n\s*", " ", re.sub(r"(?<=[(\[{])\s*\n\s*|\s*\n\s*(?=[)\]}.])", "", code))
 
 
 def _by_black(code: str, width: int) -> str:

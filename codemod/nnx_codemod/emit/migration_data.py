@@ -426,6 +426,8 @@ def _template(node: ast.expr) -> str | None:
     if isinstance(node, ast.FormattedValue):
         spec = _template(node.format_spec) if node.format_spec else ""
         inner = _template(node.value)
+        if isinstance(node.value, ast.Constant) and node.conversion == -1 and spec == "":
+            return _template(ast.Constant(str(node.value.value)))
         is_plain = (
             inner
             and inner[0] == "{"

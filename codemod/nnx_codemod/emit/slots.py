@@ -16,7 +16,17 @@ from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Level, Member, Site
 from nnx_codemod.analysis.sizing import is_exhaustive
 from nnx_codemod.analysis.staging import Staged
-from nnx_codemod.analysis.symbols import Const, Field, Text, all_of, constant, definition_of, expanded
+from nnx_codemod.analysis.symbols import (
+    Const,
+    Field,
+    Op,
+    Sym,
+    Text,
+    all_of,
+    constant,
+    definition_of,
+    expanded,
+)
 from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import NNX_MODULE_API, stored_name
@@ -250,9 +260,7 @@ def _wish(slot: Slot) -> tuple[str, bool]:
     if isinstance(code, Const) and isinstance(code.value, str) and (name := identifier(code.value)):
         return (name if name.islower() or site.kind != "layer" else snake_case(name)), True
     if isinstance(code, Text) and isinstance(first := code.pieces[0], str) and first[:1] in "fF":
-        words = re.sub(
-            r"\{[^}]*\}", "_", "".join(piece if isinstance(piece, str) else "" for piece in code.pieces)[1:]
-        )
+        words = re.sub(r"\{(?:<(\w+)>|[^}]*)\}", r"_\1_", "".join(map(_spelt, code.pieces))[1:])
         if name := identifier(words):
             return snake_case(name), True
     if site.variable and (site.kind != "layer" or not _VAGUE_NAMES.fullmatch(site.variable)):
@@ -261,6 +269,14 @@ def _wish(slot: Slot) -> tuple[str, bool]:
     helper = helper if len(helper) <= _LONGEST_PREFIX else ""
     result = helper or _result_name(site.anchor, site.anchor_frame.file)
     return (f"{result}_{noun}" if result and noun not in result else result or noun), False
+
+
+def _spelt(piece: str | Sym) -> str:
+    """A part of an f-string. A hole that is a constant word gives that word, in angle brackets."""
+    if isinstance(piece, str):
+        return piece
+    known = constant(piece.args[0]) if isinstance(piece, Op) and piece.name == "formatted" else None
+    return f"<{known.value}>" if known and isinstance(known.value, str) else ""
 
 
 def _noun(site: Site) -> str:

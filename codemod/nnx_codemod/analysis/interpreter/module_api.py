@@ -10,13 +10,18 @@ from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction, variable_access
-from nnx_codemod.analysis.interpreter.quoting import argument, quoted_code, variable_name
+from nnx_codemod.analysis.interpreter.quoting import (
+    argument,
+    key_for_initializer,
+    quoted_code,
+    stream,
+    variable_name,
+)
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.symbols import (
     LOOSE,
     NONE,
-    RNGS,
     Cond,
     Const,
     Field,
@@ -55,11 +60,9 @@ from nnx_codemod.project.index import Package
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import MODULE_API
 
+__all__ = ["stream"]
 #: Stands for one level of indentation in an edit of several lines.
 INDENT = "\x01"
-_STREAM_METHODS = frozenset(
-    "normal uniform bits choice fork split items bernoulli gumbel beta gamma t".split()
-)
 
 
 def uses_scope(node: ast.AST) -> bool:
@@ -251,14 +254,9 @@ def _variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     return Variable(site, content if isinstance(content, Array) else Opaque(), code=site.ref)
 
 
-def stream(name: str | Sym) -> Sym:
-    """`rngs.name`, where that is not one of the methods of `Rngs`."""
-    if isinstance(name, str) and name.isidentifier() and name not in _STREAM_METHODS:
-        return text(RNGS, f".{name}")
-    return Op("[]", (RNGS, Const(name) if isinstance(name, str) else name))
-
-
 def _make_rng(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
+    if key_for_initializer(m.file, node):
+        return Opaque()
     given = arguments.bound(("name",)).get("name") or Argument(Const("params"))
     code = expanded(given.value) if isinstance(given.value, Sym) else None
     key = (

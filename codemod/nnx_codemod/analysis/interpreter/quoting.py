@@ -7,11 +7,29 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.symbols import ATOM, LOOSE, SELF, Const, Field, Op, Sym, Text, Value, rewrite
+from nnx_codemod.analysis.symbols import (
+    ATOM,
+    LOOSE,
+    RNGS,
+    SELF,
+    Const,
+    Field,
+    Op,
+    Sym,
+    Text,
+    Value,
+    call,
+    rewrite,
+    text,
+)
 from nnx_codemod.analysis.values import Argument, code_of
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.project.file import SCOPES, File
 from nnx_codemod.project.nodes import child_nodes, descendants
+
+_STREAM_METHODS = frozenset(
+    "normal uniform bits choice fork split items bernoulli gumbel beta gamma t".split()
+)
 
 
 def spliced(file: File, node: ast.AST, holes: Iterable[tuple[ast.AST, Sym]]) -> Text:
@@ -52,8 +70,8 @@ def _breaks_outside_brackets(pieces: list[str | Sym]) -> bool:
 
 
 def literal(file: File, node: ast.Constant) -> Const:
-    text = file.source(node)
-    return Const(node.value, f"({text})" if "\n" in text else text)
+    code = file.source(node)
+    return Const(node.value, f"({code})" if "\n" in code else code)
 
 
 def composed(m: Machine, node: ast.AST, parts: Iterable[tuple[ast.AST, Value]]) -> Sym | None:
@@ -84,6 +102,9 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
 
     while pending:
         part = pending.pop()
+        if key := key_for_initializer(m.file, part):
+            holes.append((part, key))
+            continue
         root = _root_of_reference(part)
         if root is None or _is_bound_within(m.file, root, node):
             skipped = (getattr(part, "annotation", None), getattr(part, "returns", None))
@@ -108,6 +129,24 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
             quote = m.file.source(strings[-1])[-1]
             holes[position] = (part, Op("formatted", (code, Const(quote))))
     return spliced(m.file, node, holes)
+
+
+def stream(name: str | Sym) -> Sym:
+    """`rngs.name`, where that is not one of the methods of `Rngs`."""
+    if isinstance(name, str) and name.isidentifier() and name not in _STREAM_METHODS:
+        return text(RNGS, f".{name}")
+    return Op("[]", (RNGS, Const(name) if isinstance(name, str) else name))
+
+
+def key_for_initializer(file: File, node: ast.AST) -> Sym | None:
+    """How `__init__` draws the key, if `node` is `self.make_rng("name")` in a lambda given to `self.variable`."""
+    if not isinstance(node, ast.Call) or variable_name(node.func) != "self.make_rng" or len(node.args) != 1:
+        return None
+    function = next((outer for outer in file.ancestors(node) if isinstance(outer, SCOPES)), None)
+    user = file.parent(function) if isinstance(function, ast.Lambda) else None
+    name = getattr(node.args[0], "value", None)
+    is_initializer = isinstance(user, ast.Call) and variable_name(user.func) == "self.variable"
+    return call(stream(name)) if is_initializer and isinstance(name, str) else None
 
 
 def _is_where_ast_says(file: File, node: ast.AST) -> bool:
