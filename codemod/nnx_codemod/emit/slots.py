@@ -289,7 +289,7 @@ def _noun(site: Site) -> str:
     label = field.name if isinstance(field, Field) and is_vague else site.label
     return (
         re.sub(
-            r"_(cls|class|fn|ctor|factory)$|^(make|create|build|get)_",
+            r"_(cls|class|fn|ctor|factory|layer)$|^(make|create|build|get)_",
             "",
             identifier(snake_case(label.rpartition(".")[2])),
         )

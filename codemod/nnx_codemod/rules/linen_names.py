@@ -37,7 +37,7 @@ SCOPE_FREE = frozenset(
     "dot_product_attention dot_product_attention_weights merge_param with_logical_constraint get_partition_spec "
     "get_sharding logical_to_mesh logical_to_mesh_axes logical_to_mesh_sharding get_logical_axis_rules "
     "set_logical_axis_rules Partitioned LogicallyPartitioned unbox FrozenDict DenyList broadcast Variable "
-    "enable_named_call disable_named_call override_named_call apply init init_with_output tabulate".split()
+    "enable_named_call disable_named_call override_named_call apply init init_with_output tabulate BatchApply".split()
 )
 
 #: These act on a Linen scope. Other than control flow they have no translation: a class that uses one stays Linen.
@@ -48,7 +48,7 @@ SCOPE_BOUND = LIFTED_CONTROL_FLOW | frozenset(
 
 #: Modules with no NNX twin: they are held in `LinenToNNX`.
 LINEN_ONLY_LAYERS = frozenset(
-    "ConvLocal ConvLSTMCell MGUCell BatchApply Fp8DirectDotGeneralOp Fp8DotGeneral Fp8DotGeneralOp Fp8Einsum "
+    "ConvLocal ConvLSTMCell MGUCell Fp8DirectDotGeneralOp Fp8DotGeneral Fp8DotGeneralOp Fp8Einsum "
     "NANOOFp8DotGeneralOp".split()
 )
 

@@ -60,7 +60,7 @@ from nnx_codemod.project.index import Package
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import MODULE_API
 
-__all__ = ["stream"]
+__all__ = ["stream"]  # for emit/init_body.py
 #: Stands for one level of indentation in an edit of several lines.
 INDENT = "\x01"
 
