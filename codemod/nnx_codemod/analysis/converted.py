@@ -18,7 +18,6 @@ from nnx_codemod.analysis.summarise import note_question, summarise_run
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import Field, walk
 from nnx_codemod.project.nodes import descendants
-from nnx_codemod.rules.linen_names import BUILT_IN_COLLECTIONS
 
 _LONG = 3
 

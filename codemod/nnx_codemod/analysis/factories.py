@@ -48,7 +48,7 @@ def find_factories(
     """The same for all of a family, whose classes share methods. `summary_of` answers for NNX classes only."""
     if cls.framework == "nnx":
         return _declared(cls, flows, summary_of)
-    family = flows.classes.families().get(cls, [cls])
+    family = flows.classes.family_of(cls)
     found: dict[str, Factory] = {}
     for name in (name for name in cls.fields if name not in refused):
         flow = {held for member in family if name in member.fields for held in flows.of_field(member, name)}

@@ -7,6 +7,7 @@ ranks that parents give its inputs, and fields that parents only know at call ti
 from __future__ import annotations
 
 import ast
+import math
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -26,17 +27,28 @@ from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId, Observed, Reason
 
 _MOST_ROUNDS = 8
-#: Reasons for staying Linen that do not make the class's own code misleading.
-_SHAPES_STILL_HOLD = frozenset(
-    "automatic-names branch-on-unknown call-time-argument late-variable name-clash not-build-time numpy-attribute "
-    "partitioning unknown-size wrapped-and-inspected wrapped-holder".split()
-)
+#: Reasons for staying Linen that mean the class may not do what its own code says.
+_SHAPES_MISLEAD = frozenset("changed-from-outside internal-error linen-base mixin unknown-base".split())
 
 
 def internal_error(cls: ModuleClass, error: Exception) -> Reason:
     place = traceback.extract_tb(error.__traceback__)[-1]
     message = f"{type(error).__name__}: {error} (in {place.name}, line {place.lineno})"
     return reason("internal-error", message, cls.node, cls.file)
+
+
+def _may_lack_result_sizes(cls: ModuleClass, result: Staged | Reason) -> bool:
+    if isinstance(result, Staged):
+        return bool(result.wrapped and result.m.found.field_calls and result.summary.module_fields)
+    calls = (node for owner in cls.lineage for node in descendants(owner.node) if isinstance(node, ast.Call))
+    callees = (ast.unparse(call.func).split(".")[:2] for call in calls)
+    return result.code in ("unknown-size", "wrapped-holder", "branch-on-unknown") and any(
+        callee[0] == "self" and callee[-1] in cls.fields for callee in callees
+    )
+
+
+def _cost(result: Staged | Reason) -> float:
+    return len(result.wrapped) if isinstance(result, Staged) else math.inf
 
 
 class Project:
@@ -60,6 +72,7 @@ class Project:
         self._refused_factories: dict[ModuleClass, set[str]] = defaultdict(set)
         self._lent_to_linen: dict[ModuleClass, set[str]] = defaultdict(set)
         self._refusals = 0
+        self._tried_result_sizes: set[ModuleClass] = set()
         self._takes_result_sizes: set[ModuleClass] = set()
         self._passed_fields: dict[ast.Call, frozenset[str]] = {}
 
@@ -101,7 +114,7 @@ class Project:
     def _refuse_factories(self, cls: ModuleClass, names: frozenset[str]) -> None:
         assert not names <= self._refused_factories[cls]
         self._refusals += 1
-        for member in self.classes.families().get(cls, [cls]):
+        for member in self.classes.family_of(cls):
             self._refused_factories[member] |= names
             self.forget(member)
 
@@ -120,7 +133,7 @@ class Project:
             return result.summary
         if cls not in self._converted:
             self._converted[cls] = None
-            self._converted[cls] = summarise_linen(cls, self) if result.code in _SHAPES_STILL_HOLD else None
+            self._converted[cls] = None if result.code in _SHAPES_MISLEAD else summarise_linen(cls, self)
         return self._converted[cls]
 
     def is_converted(self, cls: ModuleClass) -> bool:
@@ -163,6 +176,11 @@ class Project:
                 self.forget(user)
 
     def analyse(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
+        self._converge(classes, progress)
+        if [cls for cls in classes if self._try_result_sizes(cls)]:
+            self._converge(classes, progress)
+
+    def _converge(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
         for _ in range(_MOST_ROUNDS):
             for done, cls in enumerate(classes):
                 self.result(cls)
@@ -171,12 +189,7 @@ class Project:
             changed = changed or self._learn_lent_factories()
             if not changed and all(cls in self._results for cls in classes):
                 return
-            for cls in changed:  # with more known, a factory's layers may get their sizes
-                for member in self.classes.families().get(cls, [cls]):
-                    if self._refused_factories.pop(member, None):
-                        self.forget(member)
-            for cls in changed:
-                self.forget(cls)
+            self._start_over(changed)
         while True:
             for cls in classes:
                 self.result(cls)
@@ -184,6 +197,35 @@ class Project:
                 return
             for cls in changed:
                 self.forget(cls)
+
+    def _try_result_sizes(self, cls: ModuleClass) -> bool:
+        """Let a class ask what its fields' modules return, if that wraps less and keeps no user in Linen."""
+        if cls in self._tried_result_sizes or not _may_lack_result_sizes(cls, self.result(cls)):
+            return False
+        self._tried_result_sizes.add(cls)
+        users = [cls]
+        for user in users:
+            users += [other for other in self._users[user] if other not in users]
+        before = {user: _cost(self.result(user)) for user in users if user in self.classes.registered}
+        asking: set[ModuleClass] = set()
+        worse = {cls}
+        while new := worse - self._takes_result_sizes:  # a user that passes its own field on has to ask too
+            asking |= new
+            self._takes_result_sizes |= new
+            self._start_over(new)
+            worse = {user for user, cost in before.items() if _cost(self.result(user)) > cost}
+        if worse or _cost(self.result(cls)) >= before[cls]:
+            self._takes_result_sizes -= asking
+            self._start_over(asking)
+        return True
+
+    def _start_over(self, classes: set[ModuleClass]) -> None:
+        """With more known, a factory's layers may get their sizes."""
+        for cls in classes:
+            for member in self.classes.family_of(cls):
+                if self._refused_factories.pop(member, None):
+                    self.forget(member)
+            self.forget(cls)
 
     def _staged(self) -> list[Staged]:
         return [result for result in self._results.values() if isinstance(result, Staged)]
@@ -232,7 +274,7 @@ class Project:
         for staged in self._staged():
             for name, factory in staged.m.factory_fields.items():
                 if not all(map(is_native, factory.borrowers)):
-                    for member in self.classes.families().get(staged.cls, [staged.cls]):
+                    for member in self.classes.family_of(staged.cls):
                         self._lent_to_linen[member].add(name)
                         changed.add(member)
         return changed

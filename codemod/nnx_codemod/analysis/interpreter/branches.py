@@ -392,7 +392,9 @@ class _Joiner:
 
 def _stored(code: Sym) -> Sym:
     """Parameters themselves, rather than their values."""
-    return rewrite(code, lambda part: part.args[0] if isinstance(part, Op) and part.name == "weight" else None)
+    return rewrite(
+        code, lambda part: part.args[0] if isinstance(part, Op) and part.name == "weight" else None
+    )
 
 
 def widths_name(name: str) -> str:
