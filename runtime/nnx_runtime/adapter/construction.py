@@ -27,9 +27,8 @@ def construct(
         is_linen = isinstance(module, nn.Module)
         identity = internals.instance_id(module) if is_linen else id(module)
         if identity not in seen:
-            seen[identity] = (
-                wrap(adapter.linen_stand_in(module)) if is_linen else nnx.clone(module, graph=True)
-            )
+            module = adapter.linen_stand_in(module) if is_linen and not is_intercepted(cls) else module
+            seen[identity] = wrap(module) if is_linen else nnx.clone(module, graph=True)
         return seen[identity]
 
     arguments = dict(sizes)
@@ -50,6 +49,11 @@ def construct(
     ]
     with internals.no_linen_parent(), internals.accepting_data(lenient):
         return cls(*positional, **arguments)
+
+
+def is_intercepted(cls: type) -> bool:
+    """Whether the project has Linen code that singles out layers as they run, and would miss a twin."""
+    return getattr(cls, "linen_intercepted", False)
 
 
 def move_to_current_trace(layout: Layout) -> None:

@@ -52,7 +52,7 @@ def build(adapter: Any, sizes: dict[str, Any], noted: noting.Noted, rngs: nnx.Rn
     def as_nnx(module: Any, known: dict[str, Any] | None) -> Any:
         if known is None:
             return None
-        if twins.twin_class(module):
+        if twins.twin_class(module) and not construction.is_intercepted(adapter.nnx_class):
             return twins.twin(module, known.get("width"), rngs)
         cls = vars(type(module)).get("nnx_class")
         if cls is None or migration_data(cls).sizes.keys() - known.keys():

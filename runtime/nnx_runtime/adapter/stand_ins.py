@@ -42,5 +42,10 @@ def _subclass(layer: Any, twin: Any) -> type:
             session.finish()
             return result
 
-    namespace = {"__call__": __call__, "__module__": __name__, "linen_layer": layer, "nnx_class": twin}
+    namespace = {
+        "__call__": nn.compact(__call__),
+        "__module__": __name__,
+        "linen_layer": layer,
+        "nnx_class": twin,
+    }
     return type(layer.__name__, (layer,), namespace)
