@@ -372,6 +372,10 @@ class MigrationData:
             for name, entries in dicts.items()
             if entries
         ]
+        classes = staged.m.flows.classes
+        if staged.summary.module_fields or staged.m.found.field_calls:
+            if any(classes.watched_layers.values()) or any(classes.index.paths_with(b"intercept_methods")):
+                lines.append("linen_intercepted = True")
         on_use = list(
             dict.fromkeys(
                 string(name)
