@@ -10,6 +10,7 @@ from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.factories import Refused
 from nnx_codemod.analysis.interpreter.run import interpret
+from nnx_codemod.analysis.interpreter.shapes_only import read_shapes
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.size_arguments import source_of
@@ -93,11 +94,15 @@ def _call_fields(cls: ModuleClass) -> frozenset[str]:
 def summarise_linen(cls: ModuleClass, context: Context) -> Summary | None:
     """The shapes that a class returns although it stays Linen, for the layers that follow it."""
     try:
-        summary = summarise_run(interpret(cls, context), [], lambda size: False)
-    except (Unsupported, Refused):
+        reader = read_shapes(cls, context)
+    except Refused:
         return None
+    if reader is None:
+        return None
+    summary = summarise_run(reader, [], lambda size: False)
     return replace(
         summary,
+        has_variables=summary.has_variables or reader.skipped,
         factories={},
         is_eager=False,
         weights=frozenset(),

@@ -72,6 +72,9 @@ class Geometry:
     wanted: set[Input] = field(default_factory=set)
     #: Inputs that were used as arrays.
     arrays: set[Input] = field(default_factory=set)
+    #: The ranks that convolutions imply if there is one batch axis, and the axes just taken for their channels.
+    usual_ranks: dict[Sym, int] = field(default_factory=dict)
+    channel_axes: set[int] = field(default_factory=set)
     #: Inputs that are declared as lists, tuples or dicts.
     containers: frozenset[Input] = frozenset()
     #: Whether a size may be read from a whole shape, if nothing shorter gives it.
@@ -205,6 +208,8 @@ class Geometry:
         if rank(shape) is not None:
             fits = all(-len(shape) <= axis < len(shape) for axis in axes)
             return (shape, [axis % len(shape) for axis in axes]) if fits else None
+        if len(axes) == 1:
+            axes = [self.from_back(shape, axes[0])]
         front, back = max([-1, *axes]) + 1, -min([0, *axes])
         self.at_least(shape, max(front, back))
         if front:
@@ -222,6 +227,16 @@ class Geometry:
                 return None
             shape = exposed[0]
         return shape, [axis % len(shape) for axis in axes]
+
+    def from_back(self, shape: Shape, axis: int) -> int:
+        """-1 for the axis that holds a convolution's channels if there is one batch axis; any other as it is."""
+        root, extra = rank_key(shape)
+        if root in self.usual_ranks and 1 < axis == self.usual_ranks[root] + extra - 1:
+            if self.lowest_rank(shape) <= axis + 1:
+                self.want_rank(shape)
+                self.channel_axes.add(axis)
+                return -1
+        return axis
 
     def _vague(self, shape: Shape, keep: int) -> Shape:
         """`shape` as one unknown span and its last `keep` sizes."""
@@ -383,6 +398,9 @@ def _same_axes(left: Shape, right: Shape) -> bool:
 def spatial(geometry: Geometry, shape: Shape, count: int, when: Sym) -> Shape:
     """`shape` after a convolution or a pooling that changes the `count` axes before the last if `when` holds."""
     geometry.at_least(shape, count + 1)
+    root, extra = rank_key(shape)
+    if root is not None:
+        geometry.usual_ranks[root] = max(geometry.usual_ranks.get(root, 0), count + 2 - extra)
     if (known := constant(when)) and not known.value:
         return shape
     found = geometry.locate(shape, [-count - 1])

@@ -34,6 +34,7 @@ from nnx_codemod.emit.code import Rendered, Renderer
 from nnx_codemod.emit.layout import Statement, folded
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.emit.slots import Slots, is_unconditional, snake_case
+from nnx_codemod.emit.stored_functions import write_as_methods
 from nnx_codemod.emit.variable_names import VariableNames
 from nnx_codemod.project.file import File
 
@@ -62,6 +63,7 @@ class InitBody(Renderer):
         dependencies = staged.dependencies
         names = [code for site in recorded if (code := name_code(site))]
         self.live = staged.live | dependencies.slice(syms=[*(inner for _, inner in self.exports), *names])
+        self.live -= write_as_methods(staged, output)
         self.sites = {site.step: site for site in staged.sites if site.step in self.live}
         self.parameters = {
             *staged.cls.fields,

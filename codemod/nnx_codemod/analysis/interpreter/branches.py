@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import is_call_time
+from nnx_codemod.analysis.interpreter.rank_tests import agree_on_widths
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine, Path
 from nnx_codemod.analysis.program import Assign, Block, Guard, If
 from nnx_codemod.analysis.symbols import (
@@ -188,21 +189,22 @@ def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | Non
         step.origin = m.origin if isinstance(node, ast.stmt) else None
         m.emit(step)
     before, paths, results = m.path, [], []
-    for arm, holds, block in ((then, test, step.then), (otherwise, negated(test), step.otherwise)):
+    for arm, outcome, block in ((then, test, step.then), (otherwise, negated(test), step.otherwise)):
         m.path = before.copy()
-        m.path.facts.update(_atoms(holds, True))
-        _learn_ranks(m, holds)
+        m.path.facts.update(_atoms(outcome, True))
+        _learn_ranks(m, outcome)
         if not staged:
-            block = _enter_call_time_arm(m, holds)
+            block = _enter_call_time_arm(m, outcome)
         else:
-            m.path.guards += (Guard(holds, True),)
-            if _is_loose(holds) is False:
+            m.path.guards += (Guard(outcome, True),)
+            if _is_loose(outcome) is False:
                 m.path.guards += (Guard(Unknown(), False),)
         with m.inside(block):
             result = arm() or NONE
         paths.append(m.path)
         results.append(Impossible() if m.path.exit == "raise" else result)
     m.path = before
+    agree_on_widths(m, test, node, paths)
     joiner = _Joiner(m, test if staged else Op("flag", (test,)), step if staged else None, paths)
     joiner.join_paths()
     return joiner.join(results[0], results[1])
@@ -210,9 +212,9 @@ def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | Non
 
 def _learn_ranks(m: Machine, test: Sym) -> None:
     """Under `if x.ndim == 4`, the rank is known."""
-    for atom, holds in _atoms(test, True):
+    for atom, is_true in _atoms(test, True):
         if (
-            holds
+            is_true
             and isinstance(atom, Op)
             and atom.name == "=="
             and (rank := integer(atom.args[1])) is not None

@@ -243,7 +243,7 @@ class _Binding:
     def _rule(self, sym: Sym) -> Sym | None:
         m = self.m
         if isinstance(sym, Outlet):
-            return self._outlet(sym)
+            return self._once(sym, self._outlet(sym))
         if isinstance(sym, Field):
             return self._field(sym.name)
         if isinstance(sym, Axis) and isinstance(root_of(sym.base), Query | Unknown):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nnx_codemod.analysis.geometry import is_integer, unknown_shape
-from nnx_codemod.analysis.interpreter import access, calls, dtypes, loops, names
+from nnx_codemod.analysis.interpreter import access, calls, dtypes, field_functions, loops, names
 from nnx_codemod.analysis.interpreter.assignment import assign
 from nnx_codemod.analysis.interpreter.branches import branch, given, narrowed, over, truth
 from nnx_codemod.analysis.interpreter.quoting import argument, composed, literal, quoted_code
@@ -81,6 +81,19 @@ def _unusual(m: Machine, node: ast.expr) -> Value:
     if isinstance(node, ast.Yield | ast.YieldFrom | ast.Await):
         m.refuse("unusual-code", "the method is a generator or a coroutine", node)
     return quoted_code(m, node) or Opaque()
+
+
+def _call(m: Machine, node: ast.Call) -> Value:
+    count = len(m.found.field_calls)
+    value = calls.call(m, node)
+    if len(m.found.field_calls) == count + 1 and value == m.found.field_calls[-1].result:
+        value = field_functions.result_of_last_call(m, node) or value
+    while m.geometry.channel_axes:
+        axis = m.geometry.channel_axes.pop()
+        m.note(
+            "assumed-rank", f"axis {axis} is taken to be the last, as it is for a convolution's batch", node
+        )
+    return value
 
 
 def _named(m: Machine, node: ast.NamedExpr) -> Value:
@@ -254,7 +267,7 @@ _HANDLERS: dict[type[ast.expr], Callable[[Machine, Any], Value]] = {
     ast.Name: names.name,
     ast.Attribute: access.attribute,
     ast.Subscript: access.subscript,
-    ast.Call: calls.call,
+    ast.Call: _call,
     ast.Tuple: _sequence,
     ast.List: _sequence,
     ast.Dict: _dict,

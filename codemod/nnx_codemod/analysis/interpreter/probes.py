@@ -11,17 +11,14 @@ from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.flows import returned
-from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
-from nnx_codemod.analysis.interpreter.structs import struct_of
+from nnx_codemod.analysis.interpreter.structs import completed, struct_of
 from nnx_codemod.analysis.symbols import (
     Const,
     Input,
     Op,
-    Span,
     Unknown,
     Value,
-    text,
 )
 from nnx_codemod.analysis.values import (
     Argument,
@@ -29,7 +26,6 @@ from nnx_codemod.analysis.values import (
     Array,
     Layer,
     Opaque,
-    Shape,
     Weight,
     holds,
     options,
@@ -64,10 +60,11 @@ def shadow_parameters(m: Machine, frame: Frame) -> None:
 
 
 def shadow_result(m: Machine, node: ast.Return, value: Value) -> None:
-    """Keep the shadow of what a helper that builds layers returns, if it has just this one `return`."""
+    """Keep the shadow of what a helper that builds or calls layers returns, if it has just this one `return`."""
     frame = m.frame
     if m.probing and not m.in_setup and frame.call and holds(value, Array, Input, Opaque):
-        if returned(frame.node) == [node.value] and any(frame in s.frame.chain() for s in m.found.sites):
+        users = (user.frame for site in m.found.sites for user in (site, *site.uses))  # type: ignore[attr-defined]
+        if returned(frame.node) == [node.value] and any(frame in user.chain() for user in users):
             m.returned[frame.call] = struct_of(m, value, node.value)
 
 
@@ -98,16 +95,8 @@ def measured(m: Machine, value: Value, node: ast.expr | None) -> Value:
     struct = struct_of(m, value, node)
     if isinstance(struct, Unknown):
         return value
-    probed: Shape = (
-        Span(text(struct if isinstance(node, ast.Name) else m.define("x", struct, generated=True), ".shape")),
-    )
-    if (count := rank(shape)) is not None:
-        return Array(
-            tuple(b if is_unknown(a) else a for a, b in zip(shape, m.geometry.with_rank(probed, count)))
-        )
-    last = m.geometry.dim(shape, -1)
-    m.geometry.at_least(probed, m.geometry.lowest_rank(shape))
-    return Array(probed if is_unknown(last) else (*m.geometry.slice(probed, None, -1), last))
+    struct = struct if isinstance(node, ast.Name) else m.define("x", struct, generated=True)
+    return Array(completed(m, shape, struct))
 
 
 def measured_arguments(m: Machine, arguments: Arguments) -> Arguments:

@@ -10,6 +10,7 @@ from nnx_codemod.analysis.flows import UNKNOWN, Held
 from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Eager, InputDtype, ProbedField, Site
+from nnx_codemod.analysis.spans import rank
 from nnx_codemod.analysis.symbols import (
     FALSE,
     LOOSE,
@@ -18,6 +19,7 @@ from nnx_codemod.analysis.symbols import (
     Axis,
     Const,
     Field,
+    Global,
     Input,
     Library,
     Op,
@@ -41,6 +43,7 @@ from nnx_codemod.analysis.values import (
     Layer,
     Opaque,
     Seq,
+    Shape,
     Weight,
     as_size,
     code_of,
@@ -83,7 +86,9 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
                 and (isinstance(other, Array) or other in m.geometry.arrays)
                 and other not in m.found.integral
             ):
-                if m.geometry.of(other) == m.geometry.of(value) and not isinstance(other, Weight):
+                shape, shadow = m.geometry.of(other), _as_sym(m.lookup(f"~{part.id}"))
+                forms = [shape, completed(m, shape, shadow)] if shadow and shape else [shape]
+                if m.geometry.of(value) in forms and not isinstance(other, Weight):
                     return struct_of(m, other, part)
     if node in m.returned:
         return m.returned[node]
@@ -94,6 +99,16 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
         return _Probe(m).of(node)
     except _NotProbeable:
         return _from_sizes(m, value)
+
+
+def completed(m: Machine, shape: Shape, struct: Sym) -> Shape:
+    """`shape`, with what is unknown of it read from `struct`."""
+    probed: Shape = (Span(text(struct, ".shape")),)
+    if (count := rank(shape)) is not None:
+        return tuple(b if is_unknown(a) else a for a, b in zip(shape, m.geometry.with_rank(probed, count)))
+    last = m.geometry.dim(shape, -1)
+    m.geometry.at_least(probed, m.geometry.lowest_rank(shape))
+    return probed if is_unknown(last) else (*m.geometry.slice(probed, None, -1), last)
 
 
 def _is_key(m: Machine, source: Input) -> bool:
@@ -134,6 +149,8 @@ class _Probe:
         if any(not guard.staged for guard in self.m.path.guards):
             raise _NotProbeable  # no call may ever get here, and then the step need not suit the inputs
         body = self._code(node)
+        if any(isinstance(part, Global) and part.name in self.m.cls.fields for part in walk(body)):
+            raise _NotProbeable  # a parameter of `__init__` hides it
         parameters = self.layers | self.arrays
         function = Text((f"lambda {', '.join(parameters)}: " if parameters else "lambda: ", body), LOOSE)
         return call(

@@ -111,6 +111,8 @@ def concatenated(
     geometry: Geometry, parts: Seq, axis: int | None, *, assume_inner: bool = False
 ) -> Shape | None:
     shapes = _same_rank(geometry, _member_shapes(geometry, parts))
+    if axis is not None:
+        axis = min(geometry.from_back(shape, axis) for shape in shapes)
     found = [None if axis is None else geometry.locate(s, [axis], assume_inner=assume_inner) for s in shapes]
     located = [(shape, at) for shape, (at,) in filter(None, found)]
     if axis is None or len(located) < len(shapes):

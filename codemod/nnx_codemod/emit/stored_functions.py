@@ -1,0 +1,126 @@
+"""Functions that `setup` stores, and that call its layers.
+
+NNX copies a module for each transform, but not what a closure holds, which would go on using the old weights.
+Such a function becomes a method.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from nnx_codemod.analysis.dependencies import written
+from nnx_codemod.analysis.interpreter.state import Frame, Machine
+from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.program import Assign, Line, Step
+from nnx_codemod.analysis.site import Export
+from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.symbols import RNGS, Query, Sym, Value, Var, definition_of, rewrite, text
+from nnx_codemod.analysis.values import (
+    Function,
+    Layer,
+    Method,
+    Partial,
+    Self,
+    Variable,
+    code_of,
+    holds,
+    members,
+)
+from nnx_codemod.emit.code import Renderer
+from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.project.nodes import descendants
+
+
+def write_as_methods(staged: Staged, output: FileOutput) -> set[Step]:
+    """Returns the steps that `__init__` no longer has."""
+    m, cls = staged.m, staged.cls
+    for site in staged.sites:
+        given = (value for name, value in site.values.items() if name not in site.call_fields)
+        if site.kind == "layer" and not site.is_dead and any(_closes_over_layers(m, v) for v in given):
+            raise site.problem("unusual-code", f"`{site.label}` is given a function that calls another layer")
+    names = [name for name, value in m.attributes.items() if _closes_over_layers(m, value)]
+    dropped = {step for step in staged.live if any(var.name in names for var in step.writes)}
+    is_alone = len(m.flows.classes.family_of(cls)) == 1 and "setup" in cls.own_methods
+    for name in names:
+        code = definition_of(code_of(m.attributes[name]) or RNGS)
+        line = staged.dependencies.writers[code][0] if isinstance(code, Var) else None
+        if isinstance(line, Line) and line.origin and getattr(line.origin[0], "decorator_list", None) == []:
+            code = line.code
+            dropped.add(line)
+        code = _on_self(m, code)
+        is_read = any(dropped.intersection(staged.dependencies.needs[step]) for step in staged.live - dropped)
+        is_closed = not any(isinstance(part, Var | Query | Export) or part == RNGS for part in written(code))
+        if is_read or not is_closed or not is_alone:
+            message = f"`{name}` holds a function that calls layers, and cannot become a method"
+            raise Unsupported("unusual-code", message, cls.node, cls.file)
+        method = _method(name.removeprefix("self."), Renderer(output, cls.node)(code), output)
+        output.edits.insert_after(cls.own_methods["setup"], "\n" + method)
+    return dropped
+
+
+def _method(name: str, code: str, output: FileOutput) -> str:
+    unit = output.formatter.unit
+    if code.startswith("def "):
+        return re.sub(r"def \w+\((\s*)", rf"def {name}(\1self, ", code, count=1).replace("self, )", "self)")
+    header = f"@property\ndef {name}(self):"
+    if isinstance(function := ast.parse(f"({code})", mode="eval").body, ast.Lambda):
+        header = f"def {name}({', '.join(filter(None, ['self', ast.unparse(function.args)]))}):"
+        code = f"({ast.get_source_segment(f'({code})', function.body)})"
+        code = code if "\n" in code else code[1:-1]
+    return (
+        f"{header}\n{output.formatter.indented(output.formatter.statement(f'return {code}', unit * 2), unit)}"
+    )
+
+
+def _on_self(m: Machine, code: Sym) -> Sym:
+    """`code` with attributes for the variables of `__init__`."""
+    stored = {
+        step.value: step.target.name
+        for step in m.program.steps
+        if isinstance(step, Assign) and step.target.name.startswith("self.")
+    }
+
+    def rule(part: Sym) -> Sym | None:
+        if not isinstance(part, Var):
+            return None
+        if name := part.name if part.name.startswith("self.") else stored.get(part):
+            return text(name)
+        return part.definition and rewrite(part.definition, rule)
+
+    return rewrite(code, rule)
+
+
+def _closes_over_layers(m: Machine, value: Value, seen: frozenset[ast.AST] = frozenset()) -> bool:
+    for member in members(value):
+        if isinstance(member, Partial | Method) and holds(member, Layer):
+            return True
+        if isinstance(member, Method) and isinstance(member.owner, Self):
+            if (found := m.cls.method(member.name)) and _reads_layers(m, found[0], None, seen):
+                return True
+        elif (
+            isinstance(member, Function)
+            and member.frame
+            and _reads_layers(m, member.node, member.frame, seen)
+        ):
+            return True
+    return False
+
+
+def _reads_layers(m: Machine, function: ast.AST, frame: Frame | None, seen: frozenset[ast.AST]) -> bool:
+    if function in seen:
+        return False
+    own = {node.arg for node in descendants(function) if isinstance(node, ast.arg)}
+    values: list[Value | None] = []
+    for node in descendants(function):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self":
+            values.append(m.attributes.get(f"self.{node.attr}") or Method(Self(), node.attr))
+        elif isinstance(node, ast.Name) and node.id not in own:
+            outer = frame
+            while outer and node.id not in outer.final:
+                outer = outer.closure
+            values.append(outer.final[node.id] if outer else None)
+    return any(
+        holds(value, Layer, Variable) or _closes_over_layers(m, value, seen | {function})
+        for value in filter(None, values)
+    )
