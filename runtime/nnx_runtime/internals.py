@@ -64,6 +64,10 @@ def move_to_current_trace(node: nnx.Pytree | nnx.Variable) -> None:
         vars(node)["_pytree__state"] = pytreelib.PytreeState()
 
 
+def move_to_trace_of(holder: nnx.Pytree, variable: nnx.Variable) -> None:
+    object.__setattr__(variable, "_trace_state", holder._pytree__state.trace_state)
+
+
 def look_alike(cls: Any, namespace: dict[str, Any]) -> type:
     """A subclass of an NNX module or variable class that goes by the same name."""
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}

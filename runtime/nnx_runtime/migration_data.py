@@ -35,6 +35,7 @@ class MigrationData:
     aliases: Mapping[str, str]
     factories: Mapping[str, str]
     lifts: Mapping[str, str]
+    stacks: Mapping[str, str | int]
     is_layer: bool  # one of Flax's or of this package's
     linen_class_name: str
 
@@ -117,6 +118,7 @@ def _read(cls: type) -> MigrationData:
         aliases=declared.get("linen_fields", {}),
         factories=declared.get("linen_factories", {}),
         lifts=declared.get("linen_lifts", {}),
+        stacks=declared.get("linen_stacks", {}),
         is_layer=is_library_class(owners[0]),
         linen_class_name=_LINEN_CLASS_NAMES.get(cls, cls.__name__),
     )

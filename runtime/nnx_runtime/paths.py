@@ -101,6 +101,12 @@ class Layout:
     def wrappers(self) -> list[ModulePlace]:
         return [place for place in self.modules if place.is_wrapper]
 
+    def tell_wrappers_their_paths(self) -> None:
+        """For those that were made with `needs_path`."""
+        for place in self.wrappers:
+            if "linen_path" in vars(place.module):
+                place.module.linen_path = place.linen_path
+
     def place_of(self, module: Any) -> ModulePlace | None:
         return self._named.get(id(module))
 

@@ -72,6 +72,7 @@ def load_linen_variables(model: nnx.Module, variables: Mapping[str, Any]) -> Non
         if place in values:
             variable = boxes.to_variable(place.collection, values[place])
             setattr(place.owner.module, str(place.within[0]), nnx.data(variable))
+    layout.tell_wrappers_their_paths()
     for wrapper, own in wrapped.items():
         storage.write(wrapper.module, {address: _placed(value, None) for address, value in own.items()})
         storage.mark_initialized(wrapper.module)

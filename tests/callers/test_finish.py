@@ -63,6 +63,7 @@ def test_data_goes_with_the_blank_line_above_it(project):
         ("model = NNXToLinen(models.Inner)\nREGISTRY = {'other': models.Other}", ["Outer"]),
         ("def wrap(name):\n    return NNXToLinen(getattr(models, name))", []),
         ("from nnx_runtime import load_linen_variables\nload_linen_variables(models.build(), {})", []),
+        ("from nnx_runtime import LinenToNNX\nold = LinenToNNX(None, needs_path=True)", []),
     ],
 )
 def test_data_stays_where_something_reads_it(project, use, cleaned):

@@ -24,7 +24,12 @@ def check_lifted_code(staged: Staged) -> None:
                 "linen-transform", "the calls of this lifted function cannot be seen", node, file
             )
     for site, pairs in staged.sites.items():
-        if site.stacked_by and (site.escaped or site.holder or not all(use.is_stacked for _, use in pairs)):
+        if site.stacked_by and site.holder and site.stacked_by.node is site.holder.node:
+            if site.holder.lazy:
+                raise site.problem(
+                    "wrapped-holder", f"{site.holder.lazy.message}; but it is given a layer to stack"
+                )
+        elif site.stacked_by and (site.escaped or site.holder or not all(use.is_stacked for _, use in pairs)):
             raise site.problem(
                 "linen-transform", f"`{site.label}` is stacked by a transform, and also used outside it"
             )

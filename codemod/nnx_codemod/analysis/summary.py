@@ -92,6 +92,8 @@ class Summary:
     #: Those that it already merges with an argument of the same name, by `nn.merge_param`.
     merged_fields: frozenset[str] = frozenset()
     module_fields: frozenset[str] = frozenset()
+    #: Those of them that are stacked, as in `linen_stacks`.
+    stacked_fields: dict[str, str | int] = field(default_factory=dict)
     #: Those of them whose module `__init__` passes to `eval_shape`.
     probed_fields: frozenset[str] = frozenset()
     factories: dict[str, Factory] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from nnx_codemod.analysis.site import ClassCode, Site
 from nnx_codemod.analysis.symbols import (
     NONE,
     RNGS,
+    TRUE,
     Const,
     Field,
     Library,
@@ -45,6 +46,8 @@ def wrapped_layer(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
     module = _linen_construction(m, site, dependencies)
     wrapper = Library(f"{WRAPPER.name}.of") if site.is_uncertain else WRAPPER
     site.settings = {}
+    if _position_read_by(site) not in ("", "name" * bool(site.name)):
+        return call(wrapper, module, rngs=RNGS, needs_path=TRUE)
     if (
         site.summary
         and site.lazy
@@ -83,14 +86,12 @@ def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> S
         positional=tuple(replaced.get(id(given), given) for given in site.arguments.positional),
         keywords={name: replaced.get(id(given), given) for name, given in site.arguments.keywords.items()},
     )
-    if asked := _position_read_by(site):
-        if asked == "name" and site.name:
-            arguments = arguments.followed_by(Arguments((), {"name": site.name}))
-        else:
-            message = (
-                f"`{site.label}` reads its own `{asked}`, which it only has when Linen code is the caller"
-            )
-            raise site.problem("reads-own-path", message)
+    asked = _position_read_by(site)
+    if asked == "name" and site.name:
+        arguments = arguments.followed_by(Arguments((), {"name": site.name}))
+    elif asked == "parent" or (asked and site.is_absorbed):
+        message = f"`{site.label}` reads its own `{asked}`, which it only has when Linen code is the caller"
+        raise site.problem("reads-own-path", message)
     callee = definition_of(site.callee) if site.callee else None
     callee = callee if isinstance(callee, ClassCode | Library) else site.callee
     code = callee and written_call(callee, arguments)
@@ -116,8 +117,12 @@ def _position_read_by(site: Site) -> str:
         for node in nodes
         if isinstance(node, ast.Attribute) and node.attr in ("path", "name", "parent")
     }
-    found = [code for code in ("self.path", "self.scope.path", "self.parent", "self.name") if code in read]
-    return found[0].removeprefix("self.") if found else ""
+    found = [
+        code
+        for code in ("self.parent", "self.scope.parent", "self.path", "self.scope.path", "self.name")
+        if code in read
+    ]
+    return found[0].rpartition(".")[2] if found else ""
 
 
 def _linen_argument(m: Machine, site: Site, given: Argument, dependencies: Dependencies) -> Argument:

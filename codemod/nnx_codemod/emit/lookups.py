@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from nnx_codemod.analysis.availability import leaves
 from nnx_codemod.analysis.interpreter.state import Frame
 from nnx_codemod.analysis.site import Level, Site
-from nnx_codemod.analysis.symbols import Query
+from nnx_codemod.analysis.symbols import NONE, Query, Value
+from nnx_codemod.analysis.values import Function, Impossible
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.output import Outputs
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
@@ -41,6 +42,7 @@ class Lookups:
         self.helper_files: dict[ast.AST, File] = {}
         self._handed: dict[ast.Call, tuple[Frame, dict[str, str]]] = {}
         self._names: dict[ast.AST, set[str]] = {}
+        self._shared: dict[tuple[ast.Call, str], str] = {}
         self.used = [slot for slot in slots.all if not is_inline(slot.site)]
         for slot in self.used:
             site = slot.site
@@ -158,14 +160,47 @@ class Lookups:
             names = self.parameters[frame.node]
             if key not in names:
                 wish = _helper_name(slot, frame, is_many=bool(levels))
-                names[key] = _only_name(site) * (position == 0 and not levels) or self.local_name(
-                    frame.node, wish, *(f"{wish}{n}" for n in range(2, 20))
-                )
+                names[key] = self._parameter(slot, frame, wish, is_own=position == 0 and not levels)
             self.helper_files[frame.node] = frame.file
             if not site.is_dead:
                 self._handed.setdefault(frame.call, (frame, {}))[1][names[key]] = code
             code = names[key]
         return self._indexed(code, levels)
+
+    def _callees(self, call: ast.Call) -> list[Value]:
+        found = (each for staged in self.slots.family for each in staged.m.found.callees.get(call, ()))
+        return [each for each in found if each not in (NONE, Impossible())]
+
+    def _parameter(self, slot: Slot, frame: Frame, wish: str, *, is_own: bool) -> str:
+        """Functions that one call may reach all take the same parameters, one for each attribute."""
+        assert frame.call is not None
+        if not self._callees(frame.call):
+            own = _only_name(slot.site) * is_own
+            return own or self.local_name(frame.node, wish, *(f"{wish}{n}" for n in range(2, 20)))
+        functions = [each for each in self._callees(frame.call) if isinstance(each, Function) and each.frame]
+        is_called_once = all(
+            staged.m.found.calls_of.get(each.node, {frame.call}) == {frame.call}
+            for staged in self.slots.family
+            for each in functions
+        )
+        if len(functions) < len(self._callees(frame.call)) or not is_called_once:
+            raise slot.site.problem(
+                "unusual-code", "it is built by one of several functions that a call may reach"
+            )
+        if (frame.call, slot.name) not in self._shared:
+            taken = {
+                getattr(n, "id", None) or getattr(n, "arg", "")
+                for f in functions
+                for n in descendants(f.node)
+            }
+            taken |= {name for (call, _), name in self._shared.items() if call is frame.call}
+            names = itertools.chain([wish], (f"{wish}{n}" for n in itertools.count(2)))
+            self._shared[frame.call, slot.name] = next(name for name in names if name not in taken)
+        name = self._shared[frame.call, slot.name]
+        for function in functions:
+            self.parameters[function.node][name] = name
+            self.helper_files[function.node] = function.file
+        return name
 
     def write(self) -> None:
         for slot in self.used:
@@ -175,14 +210,14 @@ class Lookups:
             self._write_header(node, plan)
         for function, names in self.parameters.items():
             assert isinstance(function, ast.FunctionDef | ast.Lambda)
-            handed = [given for frame, given in self._handed.values() if frame.node is function]
             calls = {
                 call for staged in self.slots.family for call in staged.m.found.calls_of.get(function, ())
             }
+            handed = [self._handed[call][1] for call in calls if call in self._handed]
             is_always = len(handed) == len(calls)
             parameters = [
                 name if is_always and all(name in given for given in handed) else f"{name}=None"
-                for name in names.values()
+                for name in dict.fromkeys(names.values())
             ]
             add_parameters(self.outputs[self.helper_files[function]], function, parameters)
         for call, (frame, given) in self._handed.items():

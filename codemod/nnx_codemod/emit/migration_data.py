@@ -114,7 +114,7 @@ def sites_that_need_slots(staged: Staged) -> set[Site]:
                 for place, site in held
                 if all(isinstance(step, str) for step in place) and linen_order.has_closed_name(site)
             )
-    return set(staged.sites) - inline
+    return {site for site in staged.sites if site not in inline or site.stacked_by}
 
 
 def _is_plain_sequence(holder: Site) -> bool:
@@ -366,6 +366,10 @@ class MigrationData:
         dicts |= {
             name: {string(key): string(value) for key, value in table.items()}
             for name, table in tables.items()
+        }
+        dicts["linen_stacks"] = {
+            string(name): string(rows) if isinstance(rows, str) else str(rows)
+            for name, rows in staged.m.found.stacked_fields.items()
         }
         lines = [
             f"{name} = {{{', '.join(f'{k}: {v}' for k, v in entries.items())}}}"

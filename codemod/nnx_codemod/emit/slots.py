@@ -153,13 +153,17 @@ class Slots:
     def _name_slots(self) -> None:
         wishes = {slot: _wish(slot) for slot in self.all}
         counts, numbers = (
-            Counter((wish, bool(s.levels)) for s, (wish, _) in wishes.items()),
+            Counter((wish, bool(s.levels)) for s, (wish, _) in wishes.items() if not self._has_earlier(s)),
             Counter[object](),
         )
         by_wish: dict[str, list[Slot]] = defaultdict(list)
         for slot in sorted(self.all, key=lambda slot: not wishes[slot][1]):
             wish, is_given = wishes[slot]
             slot.is_list = _fits_a_list(slot)
+            named = (other for other in self.all if other.name) if slot.route else ()
+            if other := next((s for s in named if _are_alternatives(s, slot, self.all)), None):
+                slot.singular, slot.name = other.singular, other.name
+                continue
             twins = by_wish[wish]
             if (
                 is_given
@@ -189,6 +193,10 @@ class Slots:
             slot.singular, stem = wish + number, plural(wish) if slot.levels else wish
             suffix = {"layer": "layers" if slot.levels else "layer"}.get(slot.site.kind, slot.site.kind)
             slot.name = self.claim(stem + number, f"{wish}{number}_{suffix}")
+
+    def _has_earlier(self, slot: Slot) -> bool:
+        earlier = self.all[: self.all.index(slot)] if slot.route else ()
+        return any(_are_alternatives(other, slot, self.all) for other in earlier)
 
     def _name_members(self) -> None:
         for staged in self.family:
@@ -250,6 +258,23 @@ def _helpers_that_take_layers(sites: list[tuple[Staged, Site]]) -> set[ast.AST]:
     return passed
 
 
+def _are_alternatives(first: Slot, second: Slot, slots: list[Slot]) -> bool:
+    """Whether they are the only layers of two functions, of which the configuration picks one for the same call."""
+
+    def is_alone(slot: Slot) -> bool:
+        return sum(other.route[:1] == slot.route[:1] for other in slots) == 1
+
+    return (
+        bool(first.route)
+        and [frame.call for frame in first.route] == [frame.call for frame in second.route]
+        and first.route[0].node is not second.route[0].node
+        and [level.node for level in first.levels] == [level.node for level in second.levels]
+        and first.site.kind == second.site.kind
+        and are_exclusive(first.site, second.site)
+        and not any(slot.site.name or _fits_a_list(slot) or not is_alone(slot) for slot in (first, second))
+    )
+
+
 def _wish(slot: Slot) -> tuple[str, bool]:
     """A name for one of its layers, and whether the author gave it."""
     site = slot.site
@@ -268,6 +293,8 @@ def _wish(slot: Slot) -> tuple[str, bool]:
     helper = getattr(slot.route[-1].node, "name", "").strip("_") if slot.route else ""
     helper = helper if len(helper) <= _LONGEST_PREFIX else ""
     result = helper or _result_name(site.anchor, site.anchor_frame.file)
+    if helper.startswith(noun):  # `normalize` gives `norm`
+        return noun, False
     return (f"{result}_{noun}" if result and noun not in result else result or noun), False
 
 

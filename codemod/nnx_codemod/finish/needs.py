@@ -12,7 +12,7 @@ from nnx_codemod.callers.lookup import Lookup
 
 DATA = frozenset(
     f"linen_{name}"
-    for name in "names sizes state on_use flags fields factories lifts intercepted format".split()
+    for name in "names sizes state on_use flags fields factories lifts stacks intercepted format".split()
 )
 _ADAPTER = "nnx_runtime.NNXToLinen"
 #: These read the data of whatever model they are given.
@@ -80,6 +80,8 @@ def find_needs(lookup: Lookup, removable: list[ast.Try]) -> Needs:
             arguments = (*call.args, *(keyword.value for keyword in call.keywords))
             reach = lookup.reach(origin for argument in arguments for origin in callables.origins(argument))
             classes = dict.fromkeys((n for n in reach if isinstance(n, ast.ClassDef)), node) | classes
+        elif any(keyword.arg == "needs_path" for keyword in getattr(call, "keywords", ())):
+            everything = everything or node  # the path comes from the names in all its parents
         elif name.startswith((_ADAPTER, *_READERS)):
             is_going = not has_adapter and any(h in removable for h in lookup.file(node).ancestors(node))
             everything = everything or (None if is_going else node)

@@ -174,9 +174,9 @@ CODES: dict[str, Code] = {
         "Resolve the reason for wrapping the child.",
     ),
     "reads-own-path": Code(
-        "A wrapped child asks where it is",
-        "Inside an NNX model it would have no path, and no name unless it is given one.",
-        "Give the child a `name`, or pass what it needs as a field.",
+        "A wrapped child asks for its parent",
+        "Inside an NNX model it would have none.",
+        "Pass what it needs as a field.",
     ),
     "unusual-code": Code(
         "Code that the analysis does not follow",
@@ -257,6 +257,11 @@ CODES: dict[str, Code] = {
         "Note: an input's rank is taken from its callers",
         "Another rank gives a shape error.",
         "Nothing, unless you pass an input of another rank.",
+    ),
+    "stacked-field": Code(
+        "Note: a field takes a stack of modules",
+        "Linen's `vmap` made a copy of the module for each row. The adapter and converted parents now do that.",
+        "When you build the class yourself, pass `nnx.vmap(lambda rngs: Module(..., rngs=rngs))(rngs.split(rows))`.",
     ),
     "fixed-option": Code(
         "Note: a transform's options no longer follow their fields",

@@ -8,7 +8,7 @@ import flax.linen as nn
 from flax import nnx
 
 from nnx_runtime import deferred, internals
-from nnx_runtime.adapter import factories, twins
+from nnx_runtime.adapter import factories, stacks, twins
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout
 from nnx_runtime.wrapper import binding, storage
@@ -40,6 +40,7 @@ def construct(
             arguments[name] = twins.unboxing(value)
         else:
             arguments[name] = binding.map_modules(adopt, value)
+    stacks.stack_fields(adapter, data.stacks, arguments)
     lenient = any(map(internals.hides_data, arguments.values()))
     arguments.update(
         {name: value for name, value in (("rngs", rngs), ("name", adapter.name)) if name in data.parameters}

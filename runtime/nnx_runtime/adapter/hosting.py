@@ -27,7 +27,7 @@ class Host:
     """
 
     is_bound = False  # before and after the call
-    #: Whether it runs in a scan that, in Linen, hid all streams and collections from it but `params`.
+    #: Whether it runs under a transform that, in Linen, hid all streams and collections from it but `params`.
     sees_only_params = False
 
     def __init__(self, session: "Session", wrapper: Any, site: Site | None = None):
@@ -78,7 +78,7 @@ class Host:
 
     def _run_copy(self, copy: Any, fields: Mapping[str, Any], function: Function) -> Any:
         values, keys = storage.read(copy), dict(self.scope.rngs)
-        if isinstance(copy.linen_rngs, LinenRngs) and not self.sees_only_params:
+        if isinstance(copy.linen_rngs, LinenRngs) and (self._is_stacked() or not self.sees_only_params):
             for name, stream in copy.linen_rngs.items():
                 if name in keys:
                     keys[name] = keys[name].replace(rng=self.session.keyring.base_key(stream))

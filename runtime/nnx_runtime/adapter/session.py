@@ -73,7 +73,7 @@ class Session:
                 self._note_keys_drawn_at(place)
             else:
                 site.attach()
-        self._hide_from_shared_scans()
+        self._hide_from_lifted_fields()
         for holder, place in reversed(self.layout.streams):
             self._claim_streams(holder, self.sites[place])
             self._note_keys_drawn_at(place)
@@ -84,9 +84,10 @@ class Session:
             host.attach()
         construction.compute_constants(self.layout)
 
-    def _hide_from_shared_scans(self) -> None:
+    def _hide_from_lifted_fields(self) -> None:
         for place in self.layout.modules:
             shared = {key: lift for key, lift in place.data.lifts.items() if lift == "shared"}
+            shared |= dict.fromkeys(place.data.stacks, "stacked")
             for match in places.matches(place.module, shared) if shared else ():
                 for _, node in nnx.iter_graph(match.found, graph=True):
                     if isinstance(node, nnx.Module) and SITE in vars(node):

@@ -100,7 +100,7 @@ class Site:
         self.is_lifted: bool = bool(place.lift or (parent and parent.is_lifted))
         self.is_open, self.ran = True, False
         self.draws_keys = False  # it, or a module below it
-        #: Whether it runs in a scan that, in Linen, hid all streams and collections from it but `params`.
+        #: Whether it runs under a transform that, in Linen, hid all streams and collections from it but `params`.
         self.sees_only_params = False
         self._running = False
         self._sown: dict[tuple[str, str], bool] = {}  # and whether in Linen's default way

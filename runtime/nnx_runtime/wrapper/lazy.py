@@ -9,7 +9,7 @@ import jax
 from flax import nnx
 
 from nnx_runtime import deferred, internals
-from nnx_runtime.paths import Address
+from nnx_runtime.paths import Address, Layout
 from nnx_runtime.wrapper import standalone, storage
 from nnx_runtime.wrapper.module import LinenToNNX
 
@@ -24,6 +24,8 @@ def lazy_init(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     wrappers = dict(_wrappers(model))
     if not wrappers:
         return model
+    if any("linen_path" in vars(wrapper) for wrapper in wrappers.values()):
+        Layout(model).tell_wrappers_their_paths()
     inputs, structure = jax.tree.flatten((args, kwargs), is_leaf=lambda x: isinstance(x, nnx.Module))
     abstract = [index for index, leaf in enumerate(inputs) if isinstance(leaf, jax.ShapeDtypeStruct)]
     reached: set[int] = set()

@@ -47,7 +47,12 @@ class LinenToNNX(internals.WatchedCopies, metaclass=_PassThrough):
     """
 
     def __init__(
-        self, module: nn.Module, rngs: nnx.Rngs | None = None, *, sizes: Mapping[str, Any] | None = None
+        self,
+        module: nn.Module,
+        rngs: nnx.Rngs | None = None,
+        *,
+        sizes: Mapping[str, Any] | None = None,
+        needs_path: bool = False,
     ):
         del sizes  # for the codemod: the arguments that the module will take once it is converted
         if not isinstance(module, nn.Module):
@@ -59,6 +64,8 @@ class LinenToNNX(internals.WatchedCopies, metaclass=_PassThrough):
             module, variables = module.unbind()
         vars(self)["linen_module"] = _without_nnx_fields(module)
         self.linen_mode: tuple[tuple[str, bool], ...] = ()
+        if needs_path:
+            self.linen_path: tuple[str, ...] | None = None  # until the whole model is seen
         self.linen_rngs = nnx.data(None if rngs is None else rngs.fork())
         self.linen_variables: dict[str, Any] = nnx.data({})
         if variables:

@@ -124,6 +124,7 @@ def _apply(
     while True:
         keys = {name: _next_key(streams[source], name) for name, source in sources.items()}
         scope = core.bind(boxes.nest(values), keys, mutable, {"initializing": initializing})
+        _place(scope, wrapper)
         watch = fallback.watching(scope) if "default" in streams else contextlib.nullcontext()
         try:
             with watch, internals.no_linen_parent():
@@ -137,6 +138,15 @@ def _apply(
         if type(value) is tuple and type(earlier) is tuple and len(value) > len(earlier):
             changed[address] = value[len(earlier) :]  # what `sow` added in this call
     return result, changed, {sources[name] for name in _drawn(scope.rng_counters)}
+
+
+def _place(scope: core.Scope, wrapper: Any) -> None:
+    """Give the scope the path and name that the module had in Linen, if it asks for them."""
+    path = vars(wrapper).get("linen_path", ())
+    if path is None:
+        raise MissingWeightError(not_initialized(wrapper.linen_module))
+    if path:
+        scope.path, scope.name = path, path[-1]
 
 
 def _next_key(stream: nnx.RngStream, name: str) -> jax.Array:

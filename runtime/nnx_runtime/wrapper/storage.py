@@ -39,6 +39,8 @@ def write(wrapper: Any, values: Mapping[Address, Any], *, any_trace: bool = Fals
     for address, value in values.items():
         if address not in variables:
             variables[address] = boxes.to_variable(address[0], value)
+            if any_trace:  # as under a `jax.vmap` that closes over the wrapper
+                internals.move_to_trace_of(wrapper, variables[address])
         elif any_trace:
             internals.set_raw_value(variables[address], boxes.open_box(value)[0])
         else:

@@ -164,6 +164,8 @@ def apply(
 ) -> Value:
     function = narrowed(m, function)
     if isinstance(function, Choice):
+        if is_direct:
+            m.found.callees.setdefault(node, []).extend(options(function))
         arms = [
             lambda arm=arm: apply(m, arm, arguments, node, is_direct=is_direct, partial=partial)
             for arm in (function.then, function.otherwise)

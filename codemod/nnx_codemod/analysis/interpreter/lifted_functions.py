@@ -11,6 +11,7 @@ from nnx_codemod.analysis.interpreter.lift_options import SHARING_OPTIONS, shari
 from nnx_codemod.analysis.interpreter.lifted_bodies import Body
 from nnx_codemod.analysis.interpreter.sequences import unpacked
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.post_init import changed_fields
 from nnx_codemod.analysis.scanned_methods import keeps_static_defaults
 from nnx_codemod.analysis.site import Source
 from nnx_codemod.analysis.symbols import (
@@ -23,6 +24,7 @@ from nnx_codemod.analysis.symbols import (
     Value,
     call,
     constant,
+    definition_of,
     integer,
     text,
 )
@@ -40,6 +42,7 @@ from nnx_codemod.analysis.values import (
     as_sequence,
     code_of,
 )
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.arrays.call import axis_in
 from nnx_codemod.rules.arrays.elementwise import same_shapes
 
@@ -222,6 +225,8 @@ def _stack(
 ) -> None:
     """Check a transform whose steps each have their own weights, and have the module built for each."""
     layer, splits = body.module.value, settings.get("split_rngs", {})
+    if body.fields and not body.is_own:
+        return _stack_field(body, lift, settings)
     if not isinstance(layer, Layer) or body.m.probing:
         body.refuse("stacks a module that this class does not build")
     site = layer.site
@@ -248,6 +253,26 @@ def _stack(
     for use in site.uses[earlier.get(site, 0) :]:
         use.is_stacked = True
         use.sizes |= {lifts.LENGTH: length} if length else {}
+
+
+def _stack_field(body: Body, lift: Transformed, settings: dict[str, Any]) -> None:
+    """Whoever builds the class has to stack that module, and so has to know the number of rows."""
+    m, (name,), given = body.m, body.fields, lift.options.get("axis_size")
+    count = definition_of(given.value) if given and isinstance(given.value, Sym) else None
+    rows = count.name if isinstance(count, Field) else integer(count)
+    is_plain = settings == {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+    if body.transform != "vmap" or not is_plain or rows is None or "metadata_params" in lift.options:
+        body.refuse("stacks a module in a field, other than by `params` alone and a field as `axis_size`")
+    uses = [
+        node
+        for cls in m.flows.classes.family_of(m.cls)
+        for node in descendants(cls.node)
+        if isinstance(node, ast.Attribute) and node.attr == name
+    ]
+    if len(uses) > 1 or {name, rows} & changed_fields(m.cls):
+        body.refuse(f"stacks `{name}`, which is also used elsewhere")
+    m.found.stacked_fields[name] = rows
+    m.note("stacked-field", f"`{name}` now has to be built once for each of `{rows}` rows", body.node)
 
 
 def read_back(m: Machine, lift: Transformed, arguments: Arguments, node: ast.Call) -> Value | None:

@@ -161,6 +161,10 @@ class Findings:
     lifted_functions_run: dict[ast.Call, Sym] = field(default_factory=dict)
     #: Fields whose module runs in a scan that hid all from it but its parameters.
     shared_fields: dict[str, None] = field(default_factory=dict)
+    #: Fields whose module is mapped over rows, with their number or the field that gives it.
+    stacked_fields: dict[str, str | int] = field(default_factory=dict)
+    #: What each call with several possible callees may reach.
+    callees: dict[ast.Call, list[Value]] = field(default_factory=dict)
     #: Dicts of layers whose order matters.
     ordered_dicts: dict[str, None] = field(default_factory=dict)
     #: Reads of a child's field, which are spelt differently if the child is native.

@@ -1,0 +1,44 @@
+"""What a parent has to do for a child that lifts the module in one of its fields."""
+
+from __future__ import annotations
+
+from nnx_codemod.analysis.interpreter.lifts import VMAP
+from nnx_codemod.analysis.site import Site
+from nnx_codemod.analysis.stored_data import table
+from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.analysis.symbols import Const
+from nnx_codemod.analysis.values import Argument, Layer, Transformed
+
+
+def stacked_fields(summary: Summary) -> dict[str, object]:
+    """Each field that the class takes stacked, with the number of rows or the field that gives it."""
+    return (
+        table(summary.cls, "linen_stacks") if summary.cls.framework == "nnx" else {**summary.stacked_fields}
+    )
+
+
+def stack_given_layers(sites: list[Site]) -> None:
+    """Have such a module built once for each row, or else leave the child to Linen."""
+    for site in sites:
+        variants = site.factory.variants if site.factory else filter(None, [site.summary])
+        for name, rows in (pair for summary in variants for pair in stacked_fields(summary).items()):
+            layer = site.values.get(name)
+            count = site.fields.get(rows) if isinstance(rows, str) else Argument(Const(rows))
+            if site.lazy:
+                break
+            if site.factory or count is None or not isinstance(layer, Layer) or not _can_stack(layer, site):
+                site.wrap(
+                    "lifted-transform", f"it needs its `{name}` once for each row, which cannot be built so"
+                )
+            else:
+                layer.site.stacked_by = Transformed(VMAP, layer, {"axis_size": count}, site.node)
+                layer.site.must_be_native = (f"`{site.label}` needs it once for each row", site.node)
+
+
+def _can_stack(layer: Layer, holder: Site) -> bool:
+    """Linen's transform hid all but `params` from it, and nothing else may use it."""
+    site = layer.site
+    is_plain = site.is_eager and site.collections == {"params"} and not site.draws_keys
+    is_given_only = site.holder is holder and not site.is_stored and not any(use.node for use in site.uses)
+    holds_others = bool(site.rule and site.rule.holds) or bool(site.summary and site.summary.sows)
+    return is_plain and is_given_only and not (holds_others or layer.path or site.lifts or site.stacked_by)
