@@ -43,7 +43,7 @@ GROUPS = [
         "Lifted transforms",
         "Round a class, they get their NNX form where that is exact, and are otherwise held in `LinenToNNX`\n"
         "(`lifted-transform`). Round a function or method, they get it where [the limits](limits.md#lifted-functions) allow,\n"
-        "and otherwise keep the class in Linen (`linen-transform`). `jit` is never translated: it changes every key under it.",
+        "and otherwise keep the class in Linen (`linen-transform`). `jit` is translated on `__call__` only.",
         names.LIFTS,
     ),
     (

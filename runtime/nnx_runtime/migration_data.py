@@ -36,6 +36,7 @@ class MigrationData:
     factories: Mapping[str, str]
     lifts: Mapping[str, str]
     stacks: Mapping[str, str | int]
+    jit: Mapping[str, Mapping[str, Any]]
     is_layer: bool  # one of Flax's or of this package's
     linen_class_name: str
 
@@ -119,6 +120,7 @@ def _read(cls: type) -> MigrationData:
         factories=declared.get("linen_factories", {}),
         lifts=declared.get("linen_lifts", {}),
         stacks=declared.get("linen_stacks", {}),
+        jit=declared.get("linen_jit", {}),
         is_layer=is_library_class(owners[0]),
         linen_class_name=_LINEN_CLASS_NAMES.get(cls, cls.__name__),
     )

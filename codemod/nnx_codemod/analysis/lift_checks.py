@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.scanned_methods import rematerialised, scanned
+from nnx_codemod.analysis.scanned_methods import jitted, rematerialised, scanned
+from nnx_codemod.project.nodes import descendants
 
 if TYPE_CHECKING:
     from nnx_codemod.analysis.staging import Staged
@@ -35,11 +36,21 @@ def check_lifted_code(staged: Staged) -> None:
             )
 
 
+def _calls_itself(staged: Staged) -> bool:
+    """Only the adapter's own `__call__` can derive its keys as `nn.jit` did."""
+    nodes = (node for cls in staged.cls.mro for node in descendants(cls.node))
+    callees = (ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
+    return any(callee == "self" or callee.endswith(".__call__") for callee in callees)
+
+
 def _check_method(staged: Staged, owner: ModuleClass, method: ast.FunctionDef) -> None:
     summary, scan = staged.summary, scanned(owner, method)
+    takes_more = summary.call_fields or any(factory.has_flag for factory in summary.factories.values())
+    if jitted(owner, method) is not None and (takes_more or _calls_itself(staged)):
+        message = "its jitted method is called by another, or would need more arguments"
+        raise Unsupported("linen-transform", message, method.decorator_list[0], owner.file)
     if not scan and not rematerialised(owner, method):
         return
-    takes_more = summary.call_fields or any(factory.has_flag for factory in summary.factories.values())
     is_helper = any(
         frame.node is method and frame is not site.activation
         for site in staged.sites

@@ -1,8 +1,9 @@
-"""What a parent has to do for a child that lifts the module in one of its fields."""
+"""What a parent has to do for a child that lifts its own `__call__`, or the module in one of its fields."""
 
 from __future__ import annotations
 
 from nnx_codemod.analysis.interpreter.lifts import VMAP
+from nnx_codemod.analysis.scanned_methods import jitted_call
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Summary
@@ -15,6 +16,14 @@ def stacked_fields(summary: Summary) -> dict[str, object]:
     return (
         table(summary.cls, "linen_stacks") if summary.cls.framework == "nnx" else {**summary.stacked_fields}
     )
+
+
+def wrap_jitted_children(sites: list[Site]) -> None:
+    """Inside another class's adapter, `nnx.jit` would compile anew for every call, and give other keys."""
+    for site in sites:
+        classes = [each.cls for each in site.factory.variants] if site.factory else filter(None, [site.child])
+        if any(jitted_call(cls) is not None or cls.constant("linen_jit") for cls in classes):
+            site.wrap("lifted-transform", "its `__call__` is jitted")
 
 
 def stack_given_layers(sites: list[Site]) -> None:

@@ -1,4 +1,4 @@
-"""Methods under `nn.remat`, or under an `nn.scan` whose steps share their weights, as in a recurrent layer."""
+"""Methods under `nn.remat` or `nn.jit`, or under an `nn.scan` whose steps share their weights, as in a recurrent layer."""
 
 from __future__ import annotations
 
@@ -90,3 +90,26 @@ def keeps_static_defaults(spec: ast.arguments, static_argnums: ast.expr | None, 
         position < given or position in static or ast.unparse(default) == "None"
         for position, default in enumerate(spec.defaults, first)
     )
+
+
+def jitted(cls: ModuleClass, method: ast.FunctionDef) -> dict[str, tuple[object, ...]] | None:
+    """For a `__call__` whose first decorator is `nn.jit`: its static arguments, other than `self`."""
+    if method.name != "__call__" or cls.decorators(method)[:1] != ["flax.linen.jit"]:
+        return None
+    decorator, options = method.decorator_list[0], {}
+    if isinstance(decorator, ast.Call) and len(decorator.args) != 1:
+        return None
+    for keyword in getattr(decorator, "keywords", ()):
+        value = _literal(cls, keyword.value)
+        items = value if isinstance(value, tuple) else (value,)
+        if keyword.arg not in ("static_argnums", "static_argnames") or not all(
+            type(i) in (int, str) for i in items
+        ):
+            return None
+        options[keyword.arg] = tuple(item for item in items if item not in (0, "self"))
+    return {name: items for name, items in options.items() if items}
+
+
+def jitted_call(cls: ModuleClass) -> dict[str, tuple[object, ...]] | None:
+    found = cls.method("__call__")
+    return jitted(found[1], found[0]) if found else None

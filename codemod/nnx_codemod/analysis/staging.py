@@ -18,7 +18,7 @@ from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.lift_checks import check_lifted_code
-from nnx_codemod.analysis.lifted_children import stack_given_layers
+from nnx_codemod.analysis.lifted_children import stack_given_layers, wrap_jitted_children
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Step
 from nnx_codemod.analysis.property_staging import detach_properties
@@ -154,6 +154,7 @@ def _stage(m: Interpreter) -> Staged:
             message = f"`{site.ref.name}` is never used, so it had no weights and is not built"
             m.found.notes[reason("unused-layer", message, site.anchor, site.anchor_frame.file)] = None
     layers = [site for site in staged.sites if site.kind == "layer" and not site.is_dead]
+    wrap_jitted_children(layers)
     stack_given_layers(layers)
     for site in layers:
         choose_sizes(m, site, [use for _, use in staged.sites[site]])

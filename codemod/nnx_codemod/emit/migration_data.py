@@ -12,6 +12,7 @@ from nnx_codemod.analysis import lifting, linen_order
 from nnx_codemod.analysis.interpreter.lifts import SCAN
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.program import Loop
+from nnx_codemod.analysis.scanned_methods import jitted_call
 from nnx_codemod.analysis.site import Level, Member, Site
 from nnx_codemod.analysis.size_arguments import describe
 from nnx_codemod.analysis.staging import Staged
@@ -371,6 +372,11 @@ class MigrationData:
             string(name): string(rows) if isinstance(rows, str) else str(rows)
             for name, rows in staged.m.found.stacked_fields.items()
         }
+        if (static := jitted_call(staged.cls)) is not None:
+            options = ", ".join(f"{string(name)}: {items!r}" for name, items in static.items())
+            dicts["linen_jit"] = {
+                string("__call__"): "{" + options.replace("'", self.output.formatter.quote) + "}"
+            }
         lines = [
             f"{name} = {{{', '.join(f'{k}: {v}' for k, v in entries.items())}}}"
             for name, entries in dicts.items()
