@@ -99,8 +99,8 @@ def _as_norm(m: Machine, callee: Sym, summary: Summary, codes: dict[str, Sym], *
     if codes and m.flows.keywords_for_factories & {None, *codes}:  # the receiver may override them
         callee, codes = call(Library("functools.partial"), callee, **codes), {}
     given = [text(f"{name}=", code) for name, code in codes.items()]
-    body = call(callee, *given, *[f"in_features={width}"] * bool(summary.sizes), f"**{options}")
-    return Text((f"lambda {width}, **{options}: ", body), LOOSE)
+    body = call(callee, *given, *[f"in_features={width}"] * bool(summary.sizes), f"rngs=rngs, **{options}")
+    return Text((f"lambda {width}, rngs, **{options}: ", body), LOOSE)
 
 
 def must_be_unset(summary: Summary, name: str) -> bool:

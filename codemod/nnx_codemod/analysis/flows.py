@@ -228,7 +228,8 @@ class Flows:
         arguments = defaultdict(list)
         for file in self.classes.files.values():
             for call, cls, args in self._constructions(file):
-                for name, node in _bound(args, call.keywords, cls.positional_fields if cls else ()):
+                given = _bound(args, call.keywords, cls.positional_fields if cls else ())
+                for name, node in (*given, *_spread(call, file)):
                     if not isinstance(node, ast.Constant):
                         arguments[cls, name].append((node, file))
         return arguments
@@ -342,6 +343,18 @@ def _bound(
     args: list[ast.expr], keywords: list[ast.keyword], names: Iterable[str]
 ) -> list[tuple[str, ast.expr]]:
     return [*zip(names, args), *((keyword.arg, keyword.value) for keyword in keywords if keyword.arg)]
+
+
+def _spread(call: ast.Call, file: File) -> Iterator[tuple[str, ast.expr]]:
+    """The entries of `**options`, where that is a variable that holds a dict written out."""
+    for mapping in (keyword.value for keyword in call.keywords if not keyword.arg):
+        bindings = file.scope_of(mapping).lookup(mapping.id) if isinstance(mapping, ast.Name) else []
+        for value in (binding.value for binding in bindings if binding.scope.file is file):
+            if isinstance(value, ast.Call) and ast.unparse(value.func) == "dict":
+                yield from _bound([], value.keywords, ())
+            elif isinstance(value, ast.Dict):
+                entries = zip(value.keys, value.values)
+                yield from ((str(key.value), node) for key, node in entries if isinstance(key, ast.Constant))
 
 
 def _union(flows: Iterable[Flow]) -> Flow:

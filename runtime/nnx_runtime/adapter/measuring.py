@@ -40,13 +40,13 @@ class _DryRun:
         self.field_calls = field_calls
         self.is_watching = False  # not for the constructor's probes, or for calls that a field makes itself
         module = adapter.unbind()[0] if adapter.scope else adapter
-        given = {name: getattr(module, name, None) for name in field_calls}
-        functions = {
-            name: functools.partial(self._call, name, value)
-            for name, value in given.items()
-            if callable(value) and not isinstance(value, (nn.Module, nnx.Module))
-        }
-        self.module = module.clone(**functions)
+        fields = {}
+        for name in {field_call.partition(".")[0] for field_call in field_calls}:
+            if isinstance(value := getattr(module, name), nn.Module):
+                fields[name] = value.clone()  # so that one module in two fields has two paths
+            elif callable(value) and not isinstance(value, nnx.Module) and name in field_calls:
+                fields[name] = functools.partial(self._call, name, value)
+        self.module = module.clone(**fields)
 
     def _call(self, field_call: str | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         was_watching, self.is_watching = self.is_watching, False

@@ -11,7 +11,14 @@ from typing import Any, Literal
 
 from nnx_runtime.migration_data import migration_data
 
-_FUNCTIONS: dict[str, Callable[[Any], int]] = {"prod": math.prod, "len": len}
+
+def _widths(arrays: Any) -> tuple[int, ...]:
+    if hasattr(arrays, "shape"):  # stacked
+        return (arrays.shape[1:][-1],) * arrays.shape[0]
+    return tuple(array.shape[-1] for array in arrays)
+
+
+_FUNCTIONS: dict[str, Callable[[Any], Any]] = {"prod": math.prod, "len": len, "widths": _widths}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +39,11 @@ class Rule:
                 return "flag"
             case ast.Attribute(attr="dtype"):
                 return "dtype"
-            case ast.Attribute(attr="shape") | ast.Subscript(slice=ast.Slice()):
+            case (
+                ast.Attribute(attr="shape")
+                | ast.Subscript(slice=ast.Slice())
+                | ast.Call(func=ast.Name(id="widths"))
+            ):
                 return "shape"
         return "number"
 
