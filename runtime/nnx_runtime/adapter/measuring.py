@@ -40,7 +40,7 @@ class _DryRun:
         self.field_calls = field_calls
         self.is_watching = False  # not for the constructor's probes, or for calls that a field makes itself
         module = adapter.unbind()[0] if adapter.scope else adapter
-        fields = {}
+        fields: dict[str, Any] = {}
         for name in {field_call.partition(".")[0] for field_call in field_calls}:
             if isinstance(value := getattr(module, name), nn.Module):
                 fields[name] = value.clone()  # so that one module in two fields has two paths
