@@ -19,6 +19,7 @@ from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.lift_checks import check_lifted_code
 from nnx_codemod.analysis.lifted_children import stack_given_layers, wrap_jitted_children
+from nnx_codemod.analysis.loop_names import name_by_iteration
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Step
 from nnx_codemod.analysis.property_staging import detach_properties
@@ -154,6 +155,8 @@ def _stage(m: Interpreter) -> Staged:
             message = f"`{site.ref.name}` is never used, so it had no weights and is not built"
             m.found.notes[reason("unused-layer", message, site.anchor, site.anchor_frame.file)] = None
     layers = [site for site in staged.sites if site.kind == "layer" and not site.is_dead]
+    for site in staged.sites:
+        name_by_iteration(site)
     wrap_jitted_children(layers)
     stack_given_layers(layers)
     for site in layers:

@@ -210,6 +210,8 @@ class Renderer:
     def _bracketed(self, name: str, args: tuple[Sym, ...]) -> str:
         if name == "[]":
             return f"{self(args[0], ATOM)}[{self(args[1])}]"
+        if name == "operand":
+            return self(args[0], ATOM)
         if name == "formatted":  # before Python 3.12, an f-string cannot hold its own quote
             code, quote = self(args[0], PRECEDENCE["or"]), getattr(args[1], "value", "")
             other = "'" if quote == '"' else '"'

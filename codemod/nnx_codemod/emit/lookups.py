@@ -16,7 +16,7 @@ from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.output import Outputs
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
 from nnx_codemod.emit.slots import Slot, Slots, is_inline, is_unconditional
-from nnx_codemod.project.file import File
+from nnx_codemod.project.file import FUNCTIONS, File
 from nnx_codemod.project.nodes import descendants
 
 _MOST_ZIPPED = 3
@@ -103,7 +103,7 @@ class Lookups:
             if (
                 0 < len(lists) <= _MOST_ZIPPED
                 and is_fixed
-                and not variables & self.survivors.reads(owner or node)
+                and not variables & self._reads_from(node, owner or node, plan.file)
             ):
                 self.survivors.replaced[node.iter] = []
                 for slot in lists:
@@ -111,6 +111,19 @@ class Lookups:
                     plan.items[slot] = own or self.local_name(
                         plan.function, slot.singular, f"{slot.singular}_layer"
                     )
+
+    def _reads_from(self, loop: ast.AST, owner: ast.AST, file: File) -> set[str]:
+        """The names that may be read in a loop or after it."""
+        if isinstance(loop, ast.For) and file.parent(loop) is owner:
+            block = file.block_of(loop)
+            earlier, later = block[: block.index(loop)], [
+                *loop.body,
+                *loop.orelse,
+                *block[block.index(loop) + 1 :],
+            ]
+            closures = [node for s in earlier for node in descendants(s) if isinstance(node, FUNCTIONS)]
+            return {name for node in (*closures, *later) for name in self.survivors.reads(node)}
+        return self.survivors.reads(owner)
 
     def _index(self, level: Level) -> str:
         plan, node = self.loops[level.node], level.node

@@ -287,7 +287,8 @@ def _wish(slot: Slot) -> tuple[str, bool]:
     if isinstance(code, Text) and isinstance(first := code.pieces[0], str) and first[:1] in "fF":
         words = re.sub(r"\{(?:<(\w+)>|[^}]*)\}", r"_\1_", "".join(map(_spelt, code.pieces))[1:])
         if name := identifier(words):
-            return snake_case(name), True
+            # `f"layers.{i}"` names the list
+            return re.sub(r"(?<=[^aius])s$", "", snake_case(name)), True
     if site.variable and (site.kind != "layer" or not _VAGUE_NAMES.fullmatch(site.variable)):
         return site.variable.strip("_") or noun, True
     helper = getattr(slot.route[-1].node, "name", "").strip("_") if slot.route else ""

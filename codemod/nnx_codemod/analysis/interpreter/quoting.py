@@ -127,7 +127,14 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
             if not _is_where_ast_says(m.file, part):
                 return None
             quote = m.file.source(strings[-1])[-1]
-            holes[position] = (part, Op("formatted", (code, Const(quote))))
+            parent = m.file.parent(part)
+            is_operand = not isinstance(parent, ast.FormattedValue) and part not in getattr(
+                parent, "args", ()
+            )
+            holes[position] = (
+                part,
+                Op("formatted", (Op("operand", (code,)) if is_operand else code, Const(quote))),
+            )
     return spliced(m.file, node, holes)
 
 
