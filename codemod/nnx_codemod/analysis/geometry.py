@@ -18,6 +18,7 @@ from nnx_codemod.analysis.spans import (
     rank_key,
     resized,
     root_of,
+    shortest,
     span_in,
     split_span,
     tail_length,
@@ -238,6 +239,16 @@ class Geometry:
                 return -1
         return axis
 
+    def of_parts(self, shape: Shape, axis: int, count: int) -> int:
+        """-1 for an axis that is cut into `count` parts, if it may be the last and that is `count` times some size."""
+        last = arithmetic.canonical(shape[-1]) if rank(shape) is None else None
+        if isinstance(last, Poly) and count > 1 and all(factor % count == 0 for _, factor in last.terms):
+            if axis > 1 and self.lowest_rank(shape) <= axis + 1:
+                self.want_rank(shape)
+                self.channel_axes.add(axis)
+                return -1
+        return axis
+
     def _vague(self, shape: Shape, keep: int) -> Shape:
         """`shape` as one unknown span and its last `keep` sizes."""
         result = (Span(Unknown()), *shape[len(shape) - keep :])
@@ -257,7 +268,7 @@ class Geometry:
     def dim(self, shape: Shape, axis: int) -> Sym:
         """`shape[axis]`."""
         self.at_least(shape, axis + 1 if axis >= 0 else -axis)
-        head, span, tail = split_span(fold_tail(shape))
+        head, span, tail = split_span(fold_tail(shape if axis < 0 else shortest(shape)))
         if span and not tail and axis >= len(head):
             # With nothing changed behind it, an axis from the front is right whichever axis it is.
             return axis_of(span.base, span.front + axis - len(head))

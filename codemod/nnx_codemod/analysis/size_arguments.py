@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nnx_codemod.analysis.interpreter.run import Interpreter
 
 _MOST_AXES = 2
+_CARRY_NAMES = ("carry", "state", "hidden", "h")
 
 
 def input_facts(sym: Sym) -> Iterator[Sym]:
@@ -50,6 +51,7 @@ def describe(fact: Sym) -> str:
     forms = {
         "given": "{} is not None",
         "len": "len({})",
+        "widths": "widths({})",
         "dtype": "{}.dtype",
         "shape": "{}.shape",
         "value": "{}",
@@ -75,6 +77,10 @@ class SizeArguments:
         position = names.index(source.name) if source.name in names else len(names)
         return list(self._m.results).index(source.method), position, str(source)
 
+    def _starts_with_carry(self) -> bool:
+        names = [arg.arg for arg in next(iter(self._m.results.values()))[0].args.args[1:3]]
+        return len(names) == 2 and names[0] in _CARRY_NAMES and names[1] in ("x", "inputs", "input")
+
     def _rank(self, source: Input) -> int | None:
         found = self._m.results.get(source.method)
         return found[2].ranks.get(Query(source, "shape")) if found else None
@@ -89,6 +95,7 @@ class SizeArguments:
     def _add_input(self, source: Input, facts: list[Sym]) -> None:
         of_shape = [fact for fact in facts if not isinstance(fact, Query) or fact.kind == "shape"]
         is_whole = any(isinstance(fact, Span | Query) for fact in of_shape) or len(of_shape) > _MOST_AXES
+        is_whole |= len(of_shape) > 1 and any(getattr(fact, "name", "") == "prod" for fact in of_shape)
         chosen: list[Sym] = [Span(Query(source, "shape"))] if is_whole else sorted(of_shape, key=describe)
         chosen += [fact for fact in facts if isinstance(fact, Query) and fact.kind not in ("shape", "given")]
         for fact in chosen or facts:
@@ -106,14 +113,11 @@ class SizeArguments:
         stem = self._m.found.input_names.get(source) or stem
         if source.path == (("[]", -1),) and source.name.endswith("shape"):
             stem = source.name.removesuffix("shape") + "features"
-        is_first = self._position(source)[:2] == (0, 1) and not source.path
+        is_first = self._position(source)[:2] == (0, 1 + self._starts_with_carry()) and not source.path
         prefix = "input" if is_first else stem
         if isinstance(fact, Query):
-            wishes = [
-                {"given": f"has_{stem}", "len": f"num_{stem}", "dtype": f"{prefix}_dtype"}.get(
-                    fact.kind, stem
-                )
-            ]
+            names = {"given": f"has_{stem}", "len": f"num_{stem}", "dtype": f"{prefix}_dtype"}
+            wishes = [(names | {"widths": f"{prefix}_widths"}).get(fact.kind, stem)]
         elif isinstance(fact, Span):
             wishes = [f"{prefix}_shape"]
         elif isinstance(fact, Op) and fact.name == "len":

@@ -19,14 +19,12 @@ from nnx_codemod.analysis.site import Site, Use
 from nnx_codemod.analysis.symbols import (
     NONE,
     TRUE,
-    Axis,
     Broadcast,
     Cond,
     Field,
     Input,
     Op,
     Query,
-    Span,
     Sym,
     Unknown,
     Var,
@@ -93,7 +91,7 @@ def choose_sizes(m: Machine, site: Site, uses: list[Use]) -> None:
         is_partial = name in optional and len(first) < sum(use.entry == first[0].use.entry for use in uses)
         size, condition = _combine(m, site, first, is_partial=is_partial)
         if name in optional:
-            is_passed_on = isinstance(size, Axis | Span) or (isinstance(size, Query) and size.kind == "given")
+            is_passed_on = isinstance(size, Query) and size.kind == "given"
             guard = TRUE if is_passed_on else _inputs_given(m, site, size)
             site.sizes[name] = cond(all_of(condition, guard), size, NONE)
         else:

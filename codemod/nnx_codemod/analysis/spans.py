@@ -104,6 +104,14 @@ def fold_tail(shape: Shape, keep: int = 0) -> Shape:
     return (*head, span, *tail) if span else shape
 
 
+def shortest(shape: Shape) -> Shape:
+    """`shape` as one span, if its last size is known to be that of the same array."""
+    match shape:
+        case (Span(back=1) as span, last) if Axis(span.base, -1) in arithmetic.alternatives(last):
+            return (Span(span.base, span.front),)
+    return shape
+
+
 def blurred(shape: Shape, keep: int = 0) -> Shape:
     """A shape of the same rank, in which only the last `keep` sizes are known, if they are written out."""
     keep = min(keep, tail_length(shape))

@@ -42,10 +42,10 @@ def _fact(node: ast.expr, method: str) -> Sym:
     if isinstance(node, ast.Compare):
         return Query(_input(node.left, method), "given")
     if isinstance(node, ast.Call) and node.args:
-        is_length = ast.unparse(node.func) == "len"
+        kind = ast.unparse(node.func)
         return (
-            Query(_input(node.args[0], method), "len")
-            if is_length
+            Query(_input(node.args[0], method), kind)
+            if kind in ("len", "widths")
             else Op("prod", (_fact(node.args[0], method),))
         )
     if isinstance(node, ast.Attribute) and node.attr in ("shape", "ndim", "dtype"):

@@ -118,6 +118,8 @@ def _item(value: _Partial, path: ast.Subscript) -> _Partial:
 
 def _reduced(value: _Partial, path: ast.Call) -> _Partial:
     is_known = isinstance(value, list) and not _is_open(value)
+    if ast.unparse(path.func) == "widths":
+        return ("tuple(array.shape[-1] for array in ", _atom(value), ")")
     if ast.unparse(path.func) == "len":
         items = value.elts if isinstance(value, ast.Tuple | ast.List) else value
         return (

@@ -181,7 +181,10 @@ class Renderer:
         then, otherwise = self(sym.then, level + 1), self(sym.otherwise, level)
         if then == otherwise:
             return self.render(settled(sym.then))
-        return f"{then} if {self(sym.test, level + 1)} else {otherwise}", level
+        test = self(sym.test, level + 1)
+        if otherwise == "None" and test == f"{then} is not None":
+            return self.render(settled(sym.then))
+        return f"{then} if {test} else {otherwise}", level
 
     def _items(self, items: tuple[Sym, ...]) -> str:
         return ", ".join(

@@ -40,7 +40,7 @@ class VariableNames:
         variables = [var for step in steps for var in step.writes if var.alias is None]
         authors = {var.name for var in variables if not var.generated}
         self._used = reserved | authors | set(wishes.values())
-        choices: dict[str, str] = {}
+        choices: dict[tuple[str, bool], str] = {}
         for var in variables:
             wish = wishes.get(var, var.name)
             if (
@@ -48,7 +48,8 @@ class VariableNames:
                 or (var.generated and wish in authors and var not in wishes and wish in _OTHER_NAMES)
                 or (wish == "_" and var in self._read)
             ):
-                wish = choices[wish] = choices.get(wish) or self._fresh(wish)
+                key = (wish, var.generated)
+                wish = choices[key] = choices.get(key) or self._fresh(wish, var.generated or wish == "_")
             self._names[var] = wish
         self._used |= set(self._names.values())
         self._renamed: set[Var] = set()
@@ -63,8 +64,8 @@ class VariableNames:
     def is_read(self, var: Var) -> bool:
         return var in self._read
 
-    def _fresh(self, wish: str) -> str:
-        options = (*_OTHER_NAMES.get(wish, ()), *(f"{wish}_{n}" for n in range(2, 9999)))
+    def _fresh(self, wish: str, is_ours: bool) -> str:
+        options = (*_OTHER_NAMES.get(wish, ()) * is_ours, *(f"{wish}_{n}" for n in range(2, 9999)))
         name = next(option for option in options if option not in self._used)
         self._used.add(name)
         return name
@@ -80,7 +81,7 @@ class VariableNames:
                 return
             for var in clashes:
                 self._renamed.add(var)
-                self._names[var] = self._fresh(self._names[var])
+                self._names[var] = self._fresh(self._names[var], var.generated or var.name == "_")
 
     def _check(self, sym: Sym | None, state: _State, own: Iterable[Var] = ()) -> None:
         for var in self._reads(sym) if sym is not None else ():

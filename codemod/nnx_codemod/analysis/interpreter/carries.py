@@ -19,7 +19,7 @@ from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
 from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.sequences import widths_of
 from nnx_codemod.analysis.interpreter.state import Home, Machine
-from nnx_codemod.analysis.program import Carry, Loop
+from nnx_codemod.analysis.program import Assign, Carry, Loop
 from nnx_codemod.analysis.symbols import (
     FALSE,
     TRUE,
@@ -108,8 +108,25 @@ class Carries:
             carry.inside.alias = carry.after.alias = carry.initial
             self.loop.carries.steps.remove(carry)
             return carry.initial
+        final = self._before_change(carry, final)
         carry.final = final if self.is_exact else Unknown("the loop's iterations depend on the call")
         return carry.after
+
+    def _before_change(self, carry: Carry, final: Sym) -> Sym:
+        """A width that is a variable of the author's is copied before the loop changes that variable."""
+        is_carried = any(
+            final is other.inside for other in self.loop.carries.steps if isinstance(other, Carry)
+        )
+        if not isinstance(final, Var) or not is_carried or final.generated or not carry.inside.generated:
+            return final
+        for position, step in enumerate(self.loop.body.steps):
+            inner = (step, *(each for block in step.blocks for each in block.walk()))
+            if any(var.name == final.name for each in inner for var in each.writes):
+                copy = Var(carry.inside.name, generated=True)
+                self.loop.body.add(Assign(copy, final), position)
+                self.m.homes[copy] = self.inner
+                return copy
+        return final
 
     @staticmethod
     def _is_unchanged(carry: Carry, initial: Sym, final: Sym) -> bool:
@@ -141,6 +158,11 @@ class Carries:
             value = Seq((), "dict", code=value.code)
         if isinstance(value, Seq) and is_growing:
             return self._enter_sequence(name, value)
+        if isinstance(value, Seq) and not self.m.in_setup and value.code is None:
+            if value.is_fixed and value.kind == "tuple" and all(type(i) is Array for i in value.items):
+                return self._enter_tuple(name, value)
+            if value.widths and not holds(value, Layer):
+                return self._enter_sequence(name, value)
         code = stored_code(value)
         is_array = all(isinstance(option, Array | Opaque | Input) for option in options(value))
         if (
@@ -171,6 +193,18 @@ class Carries:
     def _lost(self, value: Value) -> Value:
         self.m.escape(value)
         return Opaque()
+
+    def _enter_tuple(self, name: str, value: Seq) -> tuple[Value, Finish]:
+        parts = [self._enter_array(f"{name}[{i}]", item) for i, item in enumerate(value.items)]
+
+        def finish(final: Value) -> Value:
+            if isinstance(final, Seq) and final.is_fixed and len(final.items) == len(parts):
+                return Seq(tuple(close(item) for (_, close), item in zip(parts, final.items)))
+            for _, close in parts:
+                close(Opaque())
+            return self._lost(final)
+
+        return Seq(tuple(inside for inside, _ in parts)), finish
 
     def _enter_sequence(self, name: str, value: Seq) -> tuple[Value, Finish]:
         code, widths = stored_code(value), widths_of(self.m, value) if not self.m.in_setup else None
@@ -254,15 +288,17 @@ class Carries:
 
     def _close_size(self, name: str, carry: Carry, final: Sym | None, axis: int) -> Sym:
         after = self._close(carry, final)
+        name, bracket, item = name.partition("[")
+        shape = f"{bracket}{item}.shape"
         shadow = next(
             (c for c in self.loop.carries.steps if isinstance(c, Carry) and c.inside.name == name), None
         )
         if self.m.probing and shadow and after is carry.after and self._has_gap(carry):
             if shadow.initial and carry.final and not is_unknown(carry.final):
-                carry.initial = Axis(text(shadow.initial, ".shape"), axis)
+                carry.initial = Axis(text(shadow.initial, shape), axis)
                 return after
-            carry.inside.alias = Axis(text(shadow.inside, ".shape"), axis)
-            carry.after.alias = Axis(text(shadow.after, ".shape"), axis)
+            carry.inside.alias = Axis(text(shadow.inside, shape), axis)
+            carry.after.alias = Axis(text(shadow.after, shape), axis)
             self.loop.carries.steps.remove(carry)
         return after
 

@@ -14,7 +14,7 @@ from nnx_codemod.analysis.interpreter.construction import is_size_field
 from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Export, Site, Use
-from nnx_codemod.analysis.spans import blurred, chain, rank_key
+from nnx_codemod.analysis.spans import blurred, chain, rank_key, shortest
 from nnx_codemod.analysis.summary import FieldCall, MethodSummary, Outlet, Summary
 from nnx_codemod.analysis.symbols import (
     NONE,
@@ -252,7 +252,7 @@ class _Binding:
             measure = m.geometry.size if sym.name == "prod" else m.geometry.length
             return measure(self._span(span))
         if isinstance(sym, Span):
-            return self._of_input(sym.base, lambda _: as_size(Seq(self._span(sym))))
+            return self._of_input(sym.base, lambda _: as_size(Seq(shortest(self._span(sym)))))
         if isinstance(sym, Query):
             return self._query(sym)
         if isinstance(sym, Cond) and (known := constant(self.sym(sym.test))):
@@ -292,10 +292,19 @@ class _Binding:
             return given(self.m, actual)
         if query.kind == "len":
             return as_size(sequences.length(self.m, actual))
+        if query.kind == "widths":
+            return self._widths(actual)
         if query.kind == "dtype":
             known = Query(actual, "dtype") if isinstance(actual, Input) else dtype_of(actual)
             return known or Unknown("it needs its input's dtype")
         return as_size(Seq(self._base(query)) if query.kind == "shape" else actual)
+
+    def _widths(self, value: Value) -> Sym:
+        if isinstance(value, Choice):
+            return cond(value.test, self._widths(value.then), self._widths(value.otherwise))
+        if isinstance(value, Input):
+            return Query(value, "widths")
+        return sequences.widths_of(self.m, value) or Unknown("the widths of its inputs cannot be worked out")
 
     def _field(self, name: str) -> Sym:
         if name in self.site.fields:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nnx_codemod.analysis.geometry import is_integer, unknown_shape
-from nnx_codemod.analysis.interpreter import access, calls, dtypes, field_functions, loops, names
+from nnx_codemod.analysis.interpreter import access, calls, dtypes, field_functions, loops, names, probes
 from nnx_codemod.analysis.interpreter.assignment import assign
 from nnx_codemod.analysis.interpreter.branches import branch, given, narrowed, over, truth
 from nnx_codemod.analysis.interpreter.quoting import argument, composed, literal, quoted_code
@@ -60,6 +60,8 @@ def evaluate(m: Machine, node: ast.expr) -> Value:
     value = _HANDLERS.get(type(node), _unusual)(m, node)
     if m.probing:
         m.values[node] = value
+        if isinstance(node, ast.Name):
+            return probes.before_flattening(m, value, node)
     return value
 
 
@@ -90,9 +92,7 @@ def _call(m: Machine, node: ast.Call) -> Value:
         value = field_functions.result_of_last_call(m, node) or value
     while m.geometry.channel_axes:
         axis = m.geometry.channel_axes.pop()
-        m.note(
-            "assumed-rank", f"axis {axis} is taken to be the last, as it is for a convolution's batch", node
-        )
+        m.note("assumed-rank", f"axis {axis} is taken to be the last, which holds a layer's features", node)
     return value
 
 

@@ -7,12 +7,13 @@ import ast
 from nnx_codemod.analysis.interpreter import children, lifts, loops, names, probes
 from nnx_codemod.analysis.interpreter.branches import given_facts
 from nnx_codemod.analysis.interpreter.carries import Changes
+from nnx_codemod.analysis.interpreter.cell_widths import take_axis_for_last
 from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.sequences import width_of, with_width
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Site, Source, Use
-from nnx_codemod.analysis.symbols import Input, Library, Op, Unknown, Value, call, text
+from nnx_codemod.analysis.symbols import Input, Library, Op, Query, Unknown, Value, call, text, walk
 from nnx_codemod.analysis.values import Argument, Arguments, Layer, Map, Opaque, Seq, as_size, map_sizes
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin
@@ -40,7 +41,7 @@ def call_layer(
     use.in_reach = in_reach(m, site.passable)
     _build_here(m, site)
     site.uses.append(use)
-    arguments = probes.measured_arguments(m, arguments)
+    arguments = probes.measured_arguments(m, arguments, _takes_array(site, method))
     if site.lifts:
         result = lifts.call_lifted(m, site, use, arguments, lambda inner: _call(m, site, use, inner, node))
     else:
@@ -52,6 +53,19 @@ def call_layer(
             result, lambda size: hoisted(m, size, m.home)
         )  # some item of a list, not this iteration's
     return result
+
+
+def _takes_array(site: Site, method: str) -> bool:
+    """Whether its first argument is an array, rather than perhaps a tuple or a dict."""
+    if site.summary is None:
+        return site.rule is None or site.rule.inputs[0] != "carry"
+    names = [arg.arg for arg in site.summary.methods[method].node.args.args[1:2]]
+    facts = (fact for size in site.summary.sizes for fact in size.sources.values())
+    return not any(
+        isinstance(part, Query) and part.source.name in names and (part.source.path or part.kind == "widths")
+        for fact in facts
+        for part in walk(fact)
+    )
 
 
 def _build_here(m: Machine, site: Site) -> None:
@@ -105,6 +119,8 @@ def _call_flax_layer(
     inputs = dict(sorted(inputs.items(), key=lambda pair: pair[0] != rule.inputs[0]))
     if rule.linen == "Embed" and use.method == "__call__":
         m.found.integral.update(value for value in inputs.values() if isinstance(value, Input))
+    if "carry" in inputs:
+        take_axis_for_last(m, site, inputs.get("inputs"))
     layer_call = LayerCall(
         m.geometry,
         {name: Unknown() for name in (site.factory.bound if site.factory else ())} | site.values,

@@ -7,16 +7,20 @@ is taken through the same step. Only the shadows that some size depends on are w
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.flows import returned
+from nnx_codemod.analysis.interpreter.input_lists import as_list
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
 from nnx_codemod.analysis.interpreter.structs import completed, struct_of
+from nnx_codemod.analysis.spans import blurred, rank
 from nnx_codemod.analysis.symbols import (
     Const,
     Input,
     Op,
+    Sym,
     Unknown,
     Value,
 )
@@ -26,6 +30,7 @@ from nnx_codemod.analysis.values import (
     Array,
     Layer,
     Opaque,
+    Seq,
     Weight,
     holds,
     options,
@@ -46,7 +51,9 @@ def shadow(m: Machine, name: str, value: Value, source: ast.expr | None, positio
 def shadow_inputs(m: Machine, frame: Frame) -> None:
     variables = m.path.variables[frame]
     for name, value in list(variables.items()) if m.probing and not m.in_setup else ():
-        if isinstance(value, Input):
+        if isinstance(value, Input) and (items := as_list(m, frame, value)):
+            variables[name] = items
+        elif isinstance(value, Input):
             variables[f"~{name}"] = var = m.define(name, struct_of(m, value, None))
             var.definition = None
 
@@ -80,6 +87,8 @@ def as_binary(m: Machine, node: ast.AugAssign, value: Value) -> ast.expr | None:
 
 def measured(m: Machine, value: Value, node: ast.expr | None) -> Value:
     """`value`, with whatever is unknown of its shape read from a probe."""
+    if m.probing and isinstance(value, Seq) and value.is_fixed and holds(value, Array):
+        return _measured_items(m, value, node)
     if (
         not m.probing
         or m.in_setup
@@ -99,13 +108,47 @@ def measured(m: Machine, value: Value, node: ast.expr | None) -> Value:
     return Array(completed(m, shape, struct))
 
 
-def measured_arguments(m: Machine, arguments: Arguments) -> Arguments:
+def _measured_items(m: Machine, value: Seq, node: ast.expr | None) -> Value:
+    if isinstance(node, ast.Tuple) and len(node.elts) == len(value.items):
+        items = [
+            measured(m, i, part) if isinstance(i, Array) else i for i, part in zip(value.items, node.elts)
+        ]
+    elif isinstance(node, ast.Name) and isinstance(struct := m.lookup(f"~{node.id}"), Sym):
+        items = [
+            (
+                Array(completed(m, m.geometry.of(item), Op("[]", (struct, Const(position)))))
+                if isinstance(item, Array) and any(map(is_unknown, item.shape))
+                else item
+            )
+            for position, item in enumerate(value.items)
+        ]
+    else:
+        return value
+    return Seq(tuple(items), value.kind)
+
+
+def before_flattening(m: Machine, value: Value, node: ast.Name) -> Value:
+    """An array whose sizes a `-1` multiplies is measured first, since arithmetic can then do that step."""
+    user = m.file.parent(node)
+    call = m.file.parent(user) if isinstance(user, ast.Attribute) else user
+    if not isinstance(call, ast.Call) or not isinstance(value, Array) or isinstance(value, Weight):
+        return value
+    name, struct = getattr(call.func, "attr", ""), m.lookup(f"~{node.id}")
+    target = ast.unparse(call.args[-1]) if call.args and name == "reshape" else ""
+    is_flattened = name in ("ravel", "flatten") or re.search(r"(^|[(\[ ])-1,?[)\]]?$", target) is not None
+    is_flattened &= not target.endswith("shape[-1]")
+    if not is_flattened or (user is not call.func and call.args[:1] != [node]) or not isinstance(struct, Sym):
+        return value
+    shape = m.geometry.of(value)
+    if not any(map(is_unknown, shape)):
+        return value
+    return Array(completed(m, shape if rank(shape) else blurred(shape), struct), dtype=value.dtype)
+
+
+def measured_arguments(m: Machine, arguments: Arguments, starts_with_array: bool) -> Arguments:
     def measure(given: Argument) -> Argument:
-        is_array = (
-            isinstance(given.value, Array) or given is arguments.positional[0]
-            if arguments.positional
-            else False
-        )
+        is_first = any(given is first for first in arguments.positional[:1])
+        is_array = isinstance(given.value, Array | Seq) or (is_first and starts_with_array)
         return (
             replace(given, value=measured(m, given.value, given.node))
             if is_array and given.frame is m.frame

@@ -17,6 +17,7 @@ from nnx_codemod.analysis.symbols import (
     NONE,
     TRUE,
     Axis,
+    Broadcast,
     Const,
     Field,
     Global,
@@ -40,6 +41,7 @@ from nnx_codemod.analysis.symbols import (
 from nnx_codemod.analysis.values import (
     Array,
     Choice,
+    Function,
     Layer,
     Opaque,
     Seq,
@@ -92,6 +94,9 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
                     return struct_of(m, other, part)
     if node in m.returned:
         return m.returned[node]
+    if isinstance(node, ast.Subscript) and isinstance(m.values.get(node.value), Seq):
+        if (key := constant(m.values.get(node.slice))) and (pair := m.lookup(f"~{ast.unparse(node.value)}")):
+            return Op("[]", (as_size(pair), key))
     if isinstance(node, ast.IfExp) and not is_call_time(test := m.tests.get(node, Unknown())):
         arms = (struct_of(m, m.values.get(arm) or Opaque(), arm) for arm in (node.body, node.orelse))
         return cond(test, *arms)
@@ -108,7 +113,9 @@ def completed(m: Machine, shape: Shape, struct: Sym) -> Shape:
         return tuple(b if is_unknown(a) else a for a, b in zip(shape, m.geometry.with_rank(probed, count)))
     last = m.geometry.dim(shape, -1)
     m.geometry.at_least(probed, m.geometry.lowest_rank(shape))
-    return probed if is_unknown(last) else (*m.geometry.slice(probed, None, -1), last)
+    if is_unknown(last):
+        return probed
+    return (*m.geometry.slice(probed, None, -1), Broadcast(last, m.geometry.dim(probed, -1)))
 
 
 def _is_key(m: Machine, source: Input) -> bool:
@@ -152,7 +159,12 @@ class _Probe:
         if any(isinstance(part, Global) and part.name in self.m.cls.fields for part in walk(body)):
             raise _NotProbeable  # a parameter of `__init__` hides it
         parameters = self.layers | self.arrays
+        if len(self.arrays) == 1 and not self.layers and body == text(*self.arrays):
+            return next(iter(self.arrays.values()))
         function = Text((f"lambda {', '.join(parameters)}: " if parameters else "lambda: ", body), LOOSE)
+        if isinstance(node, ast.Call) and isinstance(callee := self.m.values.get(node.func), Function):
+            if not node.keywords and list(map(ast.unparse, node.args)) == list(parameters) and callee.code:
+                function = text(callee.code)
         return call(
             Library("flax.nnx.eval_shape" if self.layers else "jax.eval_shape"),
             function,

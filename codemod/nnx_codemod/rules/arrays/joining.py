@@ -210,6 +210,8 @@ def _split(call: Call) -> Value:
     geometry, shape, sections = call.geometry, call.shape(), call.get(1, "indices_or_sections")
     axis = call.axis(2, 0)
     is_inner = call.axis(2, None) == 0
+    if axis is not None and (count := integer(sections)):
+        axis = geometry.of_parts(shape, axis, count)
 
     def part(change: Callable[[Sym], Sym]) -> Array:
         return Array(geometry.changed(shape, axis, change, assume_inner=is_inner))

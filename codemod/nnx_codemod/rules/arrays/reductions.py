@@ -60,11 +60,9 @@ def _top_k(call: Call) -> Value:
 
 @rule(nn="glu")
 def _glu(call: Call) -> Value:
-    return Array(
-        call.geometry.changed(
-            call.shape(), call.axis(1, -1), lambda n: arithmetic.divide_exactly(n, [Const(2)])
-        )
-    )
+    shape, axis = call.shape(), call.axis(1, -1)
+    axis = axis and call.geometry.of_parts(shape, axis, 2)
+    return Array(call.geometry.changed(shape, axis, lambda n: arithmetic.divide_exactly(n, [Const(2)])))
 
 
 @rule(numpy="diff")
