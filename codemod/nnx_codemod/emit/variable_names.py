@@ -37,6 +37,7 @@ class VariableNames:
         steps = [step for block in order.values() for step in block]
         self._same = {step.after: step.inside for step in steps if isinstance(step, Carry)}
         self._read = {self._same.get(var, var) for step in steps for sym in step.reads for var in reads(sym)}
+        self._counters = {step.index for step in steps if isinstance(step, Loop)}
         variables = [var for step in steps for var in step.writes if var.alias is None]
         authors = {var.name for var in variables if not var.generated}
         self._used = reserved | authors | set(wishes.values())
@@ -126,7 +127,14 @@ class VariableNames:
             var for var in loop.writes if var.alias is None and (var in loop.targets or var in self._read)
         ]
         inner = [var for step in self._live(loop.body) for var in step.writes if var.alias is None]
+        inner = [var for var in inner if var in self._read or var not in self._counters or not var.generated]
         state.update({self[var]: frozenset() for var in (*inner, *targets) if self[var] in state})
+        if loop.index in self._read:  # the containers of layers read it anywhere in the body
+            self._clashes |= {
+                var: None for var in inner if self[var] == self[loop.index] and var in self._counters
+            }
+            if any(self[var] == self[loop.index] and var not in self._counters for var in inner):
+                self._clashes[loop.index] = None
         holders: dict[str, Var] = {}
         for var in (*(carry.inside for carry in carries), *(var for var in targets if var.generated)):
             if holders.setdefault(self[var], var) is not var:

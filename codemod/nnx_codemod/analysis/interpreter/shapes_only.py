@@ -45,8 +45,8 @@ class ShapeReader(Interpreter):
             self.path, self.frame, self.block, self.levels, self.statement, self.is_dead = saved
         self.effects, self.skipped = self.effects + 1, True
         for frame, names in self.path.variables.items():  # the step may have changed any list or dict
-            if frame is not self.root:
-                names.update({name: Opaque() for name, value in names.items() if _is_mutable(value)})
+            if frame is not self.root and isinstance(node, ast.Call):
+                names.update({n: Opaque() for n, held in names.items() if n[0] != "<" and _is_mutable(held)})
         return Opaque()
 
 
