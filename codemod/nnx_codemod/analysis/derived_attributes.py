@@ -7,6 +7,7 @@ a method needs would be traced. The statements that compute such a value move in
 from __future__ import annotations
 
 import ast
+import itertools
 import keyword
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.numpy_attributes import numpy_values_needed
-from nnx_codemod.project.file import COMPREHENSIONS, FUNCTIONS
+from nnx_codemod.project.file import COMPREHENSIONS, FUNCTIONS, File
 from nnx_codemod.project.nodes import child_nodes, descendants
 from nnx_codemod.rules.linen_names import IMPURE_FUNCTIONS, MODULE_API, NNX_MODULE_API
 
@@ -25,7 +26,7 @@ _CONTAINERS = (ast.List, ast.Tuple, ast.Dict, ast.IfExp, ast.Starred, ast.compre
 @dataclass(frozen=True)
 class Derived:
     name: str
-    #: The statements of `setup` that compute it.
+    #: The statements of `setup` that compute it, without the `if` statements round them.
     statements: tuple[ast.stmt, ...]
     #: The calls of `self.param` in them.
     parameters: tuple[ast.Call, ...]
@@ -49,7 +50,7 @@ def properties_of(cls: ModuleClass, flows: Flows) -> Properties:
     family = flows.classes.family_of(cls)
     computed, weighty = _computed_from_parameters(setup)
     wanted = computed | {name for member in family for name in numpy_values_needed(member)}
-    found = (_derived(name, setup) for name in sorted(wanted))
+    found = (_derived(name, setup, cls.file) for name in sorted(wanted))
     derived = [each for each in found if each and _may_move(each, cls, family, flows)]
     derived.sort(key=lambda each: each.statements[-1].lineno)
     return Properties(tuple(derived), _attributes(derived, family), _moved(derived, setup, weighty))
@@ -117,15 +118,35 @@ def _computed_from_parameters(setup: ast.FunctionDef) -> tuple[set[str], set[str
     return {name.removeprefix("self.") for name in results if "." in name}, holders | results
 
 
-def _derived(name: str, setup: ast.FunctionDef) -> Derived | None:
+def _leaves(block: list[ast.stmt]) -> list[ast.stmt]:
+    """The statements of a block in their order, with each `if` taken apart."""
+    return [leaf for s in block for leaf in (_leaves([*s.body, *s.orelse]) if isinstance(s, ast.If) else [s])]
+
+
+def _tests_round(statement: ast.stmt, file: File) -> list[ast.expr]:
+    return [
+        outer.test
+        for outer in itertools.takewhile(lambda n: isinstance(n, ast.If), file.ancestors(statement))
+        if isinstance(outer, ast.If)
+    ]
+
+
+def _evaluated(statement: ast.stmt, file: File) -> list[ast.AST]:
+    """The nodes that a property runs for a statement."""
+    return [
+        node for root in (statement, *_tests_round(statement, file)) for node in _outside_parameters(root)
+    ]
+
+
+def _derived(name: str, setup: ast.FunctionDef, file: File) -> Derived | None:
     needed = {f"self.{name}"}
     statements: list[ast.stmt] = []
-    for statement in reversed(setup.body):
+    for statement in reversed(_leaves(setup.body)):
         if _changes(statement) & needed:
             statements.insert(0, statement)
-            if isinstance(statement, ast.Assign) and list(map(_key, statement.targets)) != [""]:
+            if isinstance(statement, ast.Assign) and statement in setup.body:
                 needed -= {key for key in map(_key, statement.targets) if "." not in key}
-            needed |= {key for key in _reads(_outside_parameters(statement)) if "." not in key}
+            needed |= {key for key in _reads(_evaluated(statement, file)) if "." not in key}
             needed |= _changes(statement) if isinstance(statement, ast.AugAssign) else set()
     parameters = (node for s in statements for node in _outside_parameters(s) if isinstance(node, ast.Call))
     return Derived(name, tuple(statements), tuple(filter(_is_parameter, parameters))) if statements else None
@@ -140,14 +161,23 @@ def _may_move(derived: Derived, cls: ModuleClass, family: list[ModuleClass], flo
     for node in (node for member in family for base in member.mro for node in descendants(base.node)):
         if _key(node) == own and not isinstance(getattr(node, "ctx", None), ast.Load) and node not in inside:
             return False
+    stores = [
+        (s.lineno, key) for s in _leaves(setup.body) for key in _changes(s) if "." in key and key != own
+    ]
     for statement in derived.statements:
-        nodes = list(_outside_parameters(statement))
-        later = {key for s in setup.body[setup.body.index(statement) :] for key in _changes(s) if "." in key}
-        attributes = {key.removeprefix("self.") for key in _reads(nodes) if "." in key}
+        nodes = _evaluated(statement, cls.file)
+        reads = [
+            (min(node.lineno, statement.lineno), _key(node))
+            for node in nodes
+            if _reads([node]) and isinstance(node, ast.Attribute)
+        ]
+        attributes = {key.removeprefix("self.") for _, key in reads}
         calls = (cls.index.external_name(n.func, cls.file) for n in nodes if isinstance(n, ast.Call))
         if (
-            {key for key in _changes(statement) if "." in key} - {own}
-            or (later - {own}) & _reads(nodes)
+            {key for key in _changes(statement) if "." in key}
+            - {own, *map(_key, _unpacked_targets(statement))}
+            or any(key == stored and line <= later for line, key in reads for later, stored in stores)
+            or any(key == own and line < statement.lineno for line, key in reads)
             or attributes & MODULE_API
             or any(map(cls.method, attributes))
             or any(name.startswith(IMPURE_FUNCTIONS) for name in calls)
@@ -155,6 +185,12 @@ def _may_move(derived: Derived, cls: ModuleClass, family: list[ModuleClass], flo
         ):
             return False
     return all(_is_made_once(call, cls) for call in derived.parameters)
+
+
+def _unpacked_targets(statement: ast.stmt) -> list[ast.expr]:
+    """`a` and `b` in `a, b = ...`."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return targets[0].elts if len(targets) == 1 and isinstance(targets[0], ast.Tuple) else []
 
 
 def _is_made_once(parameter: ast.Call, cls: ModuleClass) -> bool:
@@ -181,13 +217,14 @@ def _attributes(derived: list[Derived], family: list[ModuleClass]) -> dict[ast.C
 
 def _moved(derived: list[Derived], setup: ast.FunctionDef, weighty: set[str]) -> frozenset[ast.stmt]:
     copied = {statement for each in derived for statement in each.statements}
+    properties = {f"self.{each.name}" for each in derived}
     moved: set[ast.stmt] = set()
-    still_read: set[str] = set()
-    for statement in reversed(setup.body) if derived else ():
-        changed = _changes(statement)
-        if statement in copied and (
-            changed & weighty or not {k for k in changed if "." not in k} & still_read
-        ):
+    tests = (node.test for node in descendants(setup) if isinstance(node, ast.If)) if derived else ()
+    still_read = _reads(node for test in tests for node in descendants(test))
+    for statement in reversed(_leaves(setup.body)) if derived else ():
+        changed = _changes(statement) - properties
+        is_stored = any("." in key for key in changed)
+        if statement in copied and not is_stored and (changed & weighty or not changed & still_read):
             moved.add(statement)
             calls = filter(_is_parameter, descendants(statement))
             still_read |= _reads(node for call in calls for node in descendants(call))

@@ -9,7 +9,7 @@ from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import Op, Unknown, Value
-from nnx_codemod.analysis.values import Choice, Weight
+from nnx_codemod.analysis.values import Choice, Opaque, Weight
 
 
 def detach_properties(m: Machine) -> None:
@@ -27,7 +27,8 @@ def detach_properties(m: Machine) -> None:
             ):
                 step.keep = False
             for var in (var for var in step.writes if var.name in own):
-                var.name, step.keep = var.name.removeprefix("self.").strip("_"), False
+                var.name = var.name.removeprefix("self.").strip("_")
+        m.attributes.update({name: Opaque() for name in own if name in m.attributes})
         statements = {statement for derived in properties.derived for statement in derived.statements}
         for site in m.found.sites:
             if attribute := properties.attributes.get(site.node):

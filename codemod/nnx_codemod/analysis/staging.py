@@ -280,13 +280,13 @@ def _agree_on_calls(staged: Staged) -> None:
             if use.node and not site.is_dead:
                 wishes[use.node].append((site.real, call_edits.edit_for(site, use)))
                 files[use.node] = use.frame.file
-    staged.call_edits = {}
+    staged.call_edits, kept_flags = {}, {site for site in staged.sites if site.keeps_flag}
     for node, pairs_of_node in wishes.items():
         if len({call_edits.signature(edit) for _, edit in pairs_of_node}) == 1:
             staged.call_edits[node] = (pairs_of_node[0][1], files[node])
             continue
         for site, edit in pairs_of_node:
-            if edit.added and site.rule and not site.keeps_flag:
+            if edit.added and site.rule and site not in kept_flags:
                 site.keeps_flag = True
             elif edit:
                 site.wrap("layer-escapes", "the same call is also made of a layer that takes other arguments")

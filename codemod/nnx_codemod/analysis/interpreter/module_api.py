@@ -304,7 +304,8 @@ def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     collection, statement = variable_access.constant_string(
         m, given.get("col"), "collection of `sow`", node
     ), m.file.parent(node)
-    inner = [part for arg in node.args[1:] for part in descendants(arg) if isinstance(part, ast.Call)]
+    values = [*node.args, *(keyword.value for keyword in node.keywords)]
+    inner = [part for arg in values for part in descendants(arg) if isinstance(part, ast.Call)]
     has_effects = any(
         not m.index.external_name(c.func, m.file) and "self" in ast.unparse(c.func) for c in inner
     )
@@ -312,12 +313,16 @@ def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
         isinstance(statement, ast.Expr)
         and not m.file.text[m.file.line_starts[node.lineno - 1] : m.file.span(node)[0]].strip()
     )
-    if not is_alone or has_effects or m.in_setup or not node.args or statement is None:
+    if not is_alone or has_effects or m.in_setup or statement is None:
         m.refuse("module-api", "`sow` is used for more than recording a value", node)
     flag = Member("sown", (collection,))
     m.found.members[flag] = None
-    if collection == "intermediates":
-        m.rewrite(node.args[0], Library("flax.nnx.Intermediate"))
+    written = given["col"].node or node
+    kind = Library("flax.nnx.Intermediate") if collection == "intermediates" else Source(written)
+    if isinstance(keyword := m.file.parent(written), ast.keyword):
+        m.rewrite(keyword, kind if keyword is node.keywords[0] else text("variable_type=", kind))
+    elif collection == "intermediates":
+        m.rewrite(written, kind)
     m.rewrite(statement, text("if ", flag, f":\n{INDENT}", Source(node)))
     return NONE
 
