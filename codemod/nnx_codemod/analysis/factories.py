@@ -51,8 +51,7 @@ def find_factories(
     family = flows.classes.family_of(cls)
     found: dict[str, Factory] = {}
     for name in (name for name in cls.fields if name not in refused):
-        flow = {held for member in family if name in member.fields for held in flows.of_field(member, name)}
-        known = _known(flow)
+        known = _flow_in_family(family, name, flows)
         is_candidate = all(held.kind == "class" for held in known) if known else "norm" in name
         if is_candidate and (others := borrowers(family, name, flows)) is not None:
             if factory := _of_classes(known, flows, summary_of) if known else _of_unseen_norm(family, name):
@@ -61,6 +60,25 @@ def find_factories(
     if flagged and (len(flagged) > 1 or FLAG in refused or any(map(_uses_flags_name, family))):
         found |= {name: replace(found[name], has_flag=False) for name in flagged}
     return found
+
+
+def alternatives(cls: ModuleClass, name: str, flows: Flows) -> list[ModuleClass]:
+    """The classes that a field may hold, if all are the project's."""
+    known = _flow_in_family(flows.classes.family_of(cls), name, flows)
+    classes = _own_classes(known, flows)
+    return list(dict.fromkeys(classes)) if len(classes) == len(known) else []
+
+
+def _flow_in_family(family: list[ModuleClass], name: str, flows: Flows) -> list[Held]:
+    return _known({held for cls in family if name in cls.fields for held in flows.of_field(cls, name)})
+
+
+def _own_classes(flow: list[Held], flows: Flows) -> list[ModuleClass]:
+    return [
+        flows.classes.get(held.node, held.file)
+        for held in flow
+        if held.kind == "class" and isinstance(held.node, ast.ClassDef) and held.file
+    ]
 
 
 def _declared(
@@ -96,7 +114,11 @@ def _of_classes(
     if not own:
         return _of_layers(layers)
     modules, has_flag = _of_modules(own, flows, summary_of), _has_flag(_bound_keywords(own) or [])
-    if modules and (layers or has_flag) and all(map(is_like_a_norm, modules.variants)):
+    if modules:
+        are_norms = bool(layers or has_flag) and all(map(is_like_a_norm, modules.variants))
+    else:  # which the adapter wraps
+        are_norms = all(cls.linen_layer in NORMS for cls in _own_classes(own, flows))
+    if are_norms:
         norms = _of_layers(layers) if layers else Factory("norm")
         if norms and norms.kind == "norm":
             return replace(norms, rule=ANY_NORM, has_flag=has_flag or norms.has_flag, may_be_own=True)
@@ -160,12 +182,7 @@ def _of_layers(flow: list[Held]) -> Factory | None:
 def _of_modules(
     flow: list[Held], flows: Flows, summary_of: Callable[[ModuleClass], Summary | None]
 ) -> Factory | None:
-    classes = [
-        flows.classes.get(held.node, held.file)
-        for held in flow
-        if held.kind == "class" and isinstance(held.node, ast.ClassDef) and held.file
-    ]
-    keywords = _bound_keywords(flow)
+    classes, keywords = _own_classes(flow, flows), _bound_keywords(flow)
     if not classes or len(classes) < len(flow) or keywords is None:
         return None
     if any(keyword.arg in (None, "name", "parent") for keyword in keywords):

@@ -7,7 +7,6 @@ ranks that parents give its inputs, and fields that parents only know at call ti
 from __future__ import annotations
 
 import ast
-import math
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -22,7 +21,8 @@ from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.staging import Staged, stage
 from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Factory, Summary
-from nnx_codemod.analysis.symbols import Input
+from nnx_codemod.analysis.symbols import Input, Sym
+from nnx_codemod.analysis.trials import Trials
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId, Observed, Reason
 
@@ -35,20 +35,6 @@ def internal_error(cls: ModuleClass, error: Exception) -> Reason:
     place = traceback.extract_tb(error.__traceback__)[-1]
     message = f"{type(error).__name__}: {error} (in {place.name}, line {place.lineno})"
     return reason("internal-error", message, cls.node, cls.file)
-
-
-def _may_lack_result_sizes(cls: ModuleClass, result: Staged | Reason) -> bool:
-    if isinstance(result, Staged):
-        return bool(result.wrapped and result.m.found.field_calls and result.summary.module_fields)
-    calls = (node for owner in cls.lineage for node in descendants(owner.node) if isinstance(node, ast.Call))
-    callees = (ast.unparse(call.func).split(".")[:2] for call in calls)
-    return result.code in ("unknown-size", "wrapped-holder", "branch-on-unknown") and any(
-        callee[0] == "self" and callee[-1] in cls.fields for callee in callees
-    )
-
-
-def _cost(result: Staged | Reason) -> float:
-    return len(result.wrapped) if isinstance(result, Staged) else math.inf
 
 
 class Project:
@@ -72,8 +58,7 @@ class Project:
         self._refused_factories: dict[ModuleClass, set[str]] = defaultdict(set)
         self._lent_to_linen: dict[ModuleClass, set[str]] = defaultdict(set)
         self._refusals = 0
-        self._tried_result_sizes: set[ModuleClass] = set()
-        self._takes_result_sizes: set[ModuleClass] = set()
+        self._trials = Trials(self)
         self._passed_fields: dict[ast.Call, frozenset[str]] = {}
 
     def result(self, cls: ModuleClass) -> Staged | Reason:
@@ -155,7 +140,10 @@ class Project:
         """Whether it may be told the sizes of what the modules in its fields return."""
         if cls.framework == "nnx":
             return "()" in str(table(cls, "linen_sizes"))
-        return cls in self._takes_result_sizes
+        return cls in self._trials.result_sizes
+
+    def shared_sizes(self, cls: ModuleClass) -> list[Sym]:
+        return self._trials.shared_sizes.get(cls, [])
 
     def passed_fields(self, anchor: ast.Call) -> frozenset[str] | None:
         """For a line whose layers are all wrapped since one is: the fields that it passes with each call."""
@@ -177,7 +165,7 @@ class Project:
 
     def analyse(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
         self._converge(classes, progress)
-        if [cls for cls in classes if self._try_result_sizes(cls)]:
+        if self._trials.run(classes):
             self._converge(classes, progress)
 
     def _converge(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
@@ -189,7 +177,7 @@ class Project:
             changed = changed or self._learn_lent_factories()
             if not changed and all(cls in self._results for cls in classes):
                 return
-            self._start_over(changed)
+            self.start_over(changed)
         while True:
             for cls in classes:
                 self.result(cls)
@@ -198,28 +186,15 @@ class Project:
             for cls in changed:
                 self.forget(cls)
 
-    def _try_result_sizes(self, cls: ModuleClass) -> bool:
-        """Let a class ask what its fields' modules return, if that wraps less and keeps no user in Linen."""
-        if cls in self._tried_result_sizes or not _may_lack_result_sizes(cls, self.result(cls)):
-            return False
-        self._tried_result_sizes.add(cls)
-        users = [cls]
-        for user in users:
-            users += [other for other in self._users[user] if other not in users]
-        before = {user: _cost(self.result(user)) for user in users if user in self.classes.registered}
-        asking: set[ModuleClass] = set()
-        worse = {cls}
-        while new := worse - self._takes_result_sizes:  # a user that passes its own field on has to ask too
-            asking |= new
-            self._takes_result_sizes |= new
-            self._start_over(new)
-            worse = {user for user, cost in before.items() if _cost(self.result(user)) > cost}
-        if worse or _cost(self.result(cls)) >= before[cls]:
-            self._takes_result_sizes -= asking
-            self._start_over(asking)
-        return True
+    def with_users(self, classes: list[ModuleClass]) -> list[ModuleClass]:
+        """Of these classes and all that are built on them, the Linen ones."""
+        found = dict.fromkeys(classes)
+        for cls in (pending := list(found)):
+            pending += [user for user in self._users[cls] if user not in found]
+            found |= dict.fromkeys(self._users[cls])
+        return [cls for cls in found if cls in self.classes.registered]
 
-    def _start_over(self, classes: set[ModuleClass]) -> None:
+    def start_over(self, classes: set[ModuleClass]) -> None:
         """With more known, a factory's layers may get their sizes."""
         for cls in classes:
             for member in self.classes.family_of(cls):

@@ -32,6 +32,7 @@ from nnx_codemod.analysis.symbols import (
     unalias,
 )
 from nnx_codemod.analysis.values import (
+    Argument,
     Arguments,
     Array,
     Function,
@@ -74,6 +75,17 @@ def field_flow(m: Machine, name: str) -> Flow:
     if seen and (UNKNOWN in flow or not flow) and all(map(arrays.function_rule, seen)):
         return flow - {UNKNOWN} | {Held("library", dotted) for dotted in seen}
     return flow
+
+
+def may_use_linen(m: Machine, given: Argument) -> bool:
+    """Whether a function that one of Flax's layers will call may be a module, or build one."""
+    if given.node is None or given.frame is None:
+        return True
+    return any(
+        held.kind in ("class", "instance")
+        or (held.node and held.file and m.flows.builds_layers(held.node, held.file))
+        for held in m.flows.of(given.node, given.frame.file)
+    )
 
 
 def holds_modules(m: Machine, name: str) -> bool:
@@ -213,7 +225,7 @@ def _call_plain_function(m: Machine, function: Sym, flow: Flow, value: Value, no
     widths = [_keeps_width(m, held, node) for held in known]
     if all(widths):
         m.note("keeps-width", f"{quoted(node.func)} is taken to keep the size of the last axis", node)
-        is_elementwise = all(held.kind == "library" for held in known)
+        is_elementwise = all(held.kind == "library" or _keeps_shape(m, held, node) for held in known)
         return Array(shape if is_elementwise else (*unknown_shape(), m.geometry.dim(shape, -1)))
     if None in widths and not _ACTIVATION_WORDS.search(ast.unparse(node.func)):
         return Opaque()
@@ -245,6 +257,14 @@ def _keeps_width(m: Machine, held: Held, node: ast.Call) -> bool | None:
         result = m.apply(function, Arguments.of([Array((*unknown_shape(), width))]), node)
     after = m.geometry.dim(m.geometry.of(result), -1) if isinstance(result, Array) else Unknown()
     return None if isinstance(unalias(after), Unknown | Axis) else arithmetic.same(after, width)
+
+
+def _keeps_shape(m: Machine, held: Held, node: ast.Call) -> bool:
+    assert isinstance(held.node, ast.FunctionDef | ast.Lambda) and held.file
+    shape = (*unknown_shape(), Var("width"))
+    with m.inside(With(Unknown()).body):
+        result = m.apply(Function(held.node, held.file), Arguments.of([Array(shape)]), node)
+    return isinstance(result, Array) and m.geometry.of(result) == shape
 
 
 def call_field(m: Machine, function: Sym, method: str, arguments: Arguments) -> Value:

@@ -241,7 +241,7 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
 def _takes_any_keywords(site: Site) -> bool:
     """Whether `**options` can go to a converted class as they are, whichever fields they set."""
     summary, arguments = site.summary, site.arguments
-    if summary is None or site.factory or arguments.starred or not arguments.double_starred:
+    if summary is None or arguments.starred or not arguments.double_starred:
         return False
     has_unknown_positions = any(name.startswith("#") for name in site.fields)
     may_pass_modules = not summary.module_fields.union(summary.factories).issubset(site.fields)
