@@ -73,9 +73,12 @@ class Geometry:
     wanted: set[Input] = field(default_factory=set)
     #: Inputs that were used as arrays.
     arrays: set[Input] = field(default_factory=set)
-    #: The ranks that convolutions imply if there is one batch axis, and the axes just taken for their channels.
+    #: The ranks that convolutions imply if there is one batch axis.
     usual_ranks: dict[Sym, int] = field(default_factory=dict)
-    channel_axes: set[int] = field(default_factory=set)
+    #: For the unknown shape of a layer's result: the shapes that it was computed from.
+    origins: dict[Sym, tuple[Shape, ...]] = field(default_factory=dict)
+    #: What the last operations took for granted, until it is reported.
+    assumed: list[str] = field(default_factory=list)
     #: Inputs that are declared as lists, tuples or dicts.
     containers: frozenset[Input] = frozenset()
     #: Whether a size may be read from a whole shape, if nothing shorter gives it.
@@ -232,22 +235,34 @@ class Geometry:
     def from_back(self, shape: Shape, axis: int) -> int:
         """-1 for the axis that holds a convolution's channels if there is one batch axis; any other as it is."""
         root, extra = rank_key(shape)
-        if root in self.usual_ranks and 1 < axis == self.usual_ranks[root] + extra - 1:
-            if self.lowest_rank(shape) <= axis + 1:
-                self.want_rank(shape)
-                self.channel_axes.add(axis)
-                return -1
-        return axis
+        is_usual = root in self.usual_ranks and axis == self.usual_ranks[root] + extra - 1
+        return self._as_last(shape, axis) if is_usual else axis
 
     def of_parts(self, shape: Shape, axis: int, count: int) -> int:
         """-1 for an axis that is cut into `count` parts, if it may be the last and that is `count` times some size."""
         last = arithmetic.canonical(shape[-1]) if rank(shape) is None else None
         if isinstance(last, Poly) and count > 1 and all(factor % count == 0 for _, factor in last.terms):
-            if axis > 1 and self.lowest_rank(shape) <= axis + 1:
-                self.want_rank(shape)
-                self.channel_axes.add(axis)
-                return -1
+            return self._as_last(shape, axis)
         return axis
+
+    def _as_last(self, shape: Shape, axis: int) -> int:
+        if axis < 2 or self.lowest_rank(shape) > axis + 1:
+            return axis
+        self.want_rank(shape)
+        self.assumed.append(f"axis {axis} is taken to be the last, which holds a layer's features")
+        return -1
+
+    def note_origin(self, result: Shape, given: Shape) -> None:
+        root, before = rank_key(result)[0], rank_key(given)[0]
+        if isinstance(root, Unknown) and root is not before:
+            self.origins[root] = (given, *(self.origins.get(before, ()) if before else ()))
+
+    def _is_residual(self, branch: Shape, shortcut: Shape) -> bool:
+        root = rank_key(branch)[0]
+        if root is None or shortcut not in self.origins.get(root, ()) or Const(1) in shortcut:
+            return False
+        self.assumed.append("a residual connection is taken to keep its input's shape")
+        return True
 
     def _vague(self, shape: Shape, keep: int) -> Shape:
         """`shape` as one unknown span and its last `keep` sizes."""
@@ -328,6 +343,9 @@ class Geometry:
         """The shape of an elementwise result."""
         if not left or not right or left == right:
             return left or right
+        for branch, shortcut in ((left, right), (right, left)) if is_sum else ():
+            if self._is_residual(branch, shortcut):
+                return shortcut
         lowest = max(self.lowest_rank(left), self.lowest_rank(right))
         left, right = self.aligned(left, right)
         tail: Shape = ()

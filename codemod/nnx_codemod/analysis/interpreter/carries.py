@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_unknown
+from nnx_codemod.analysis.availability import is_unknown, leaves
 from nnx_codemod.analysis.geometry import root_of, span_in, unknown_shape
 from nnx_codemod.analysis.interpreter.assignment import rebound, stored_code
 from nnx_codemod.analysis.interpreter.branches import widths_name
+from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
 from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
 from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.sequences import widths_of
@@ -31,6 +32,7 @@ from nnx_codemod.analysis.symbols import (
     Unknown,
     Value,
     Var,
+    cond,
     expanded,
     resolved,
     rewrite,
@@ -163,6 +165,12 @@ class Carries:
                 return self._enter_tuple(name, value)
             if value.widths and not holds(value, Layer):
                 return self._enter_sequence(name, value)
+        if isinstance(value, Map) and is_growing and holds(value, Array) and not holds(value, Layer, Weight):
+            return Map((), is_open=True), lambda final: (
+                Map((), is_open=True)
+                if isinstance(final, Map) and not holds(final, Layer)
+                else self._lost(final)
+            )
         code = stored_code(value)
         is_array = all(isinstance(option, Array | Opaque | Input) for option in options(value))
         if (
@@ -282,9 +290,24 @@ class Carries:
                 return self._lost(final)
             if at is not None:
                 after[at] = shape[at] if is_kept else after[at]
-            return Array(tuple(after) if is_parallel else (*unknown_shape(), *after[-1:]))
+            sizes = tuple(after) if is_parallel else (*unknown_shape(), *after[-1:])
+            return Array(sizes, dtype=self._close_dtype(dtype, dtype_of(value), dtype_of(final)))
 
-        return Array(inside), finish
+        dtype = Var("dtype", generated=True)
+        return Array(inside, dtype=dtype if dtype_of(value) else None), finish
+
+    def _close_dtype(self, inside: Var, initial: Sym | None, final: Sym | None) -> Sym | None:
+        """The dtype after the loop, if each iteration gives the same one or promotes it with the same ones."""
+        if initial is None or final is None or not self.is_exact:
+            return None
+        parts = [hoisted(self.m, part, self.outer) for part in promoted_parts(final) if part is not inside]
+        if any(is_unknown(part) or inside in leaves(part) for part in parts):
+            return None
+        after = promoted(*[initial] * (inside in promoted_parts(final)), *parts)
+        if after == initial:
+            inside.alias = initial
+            return initial
+        return after and self.loop.count and cond(self.loop.count, after, initial)
 
     def _close_size(self, name: str, carry: Carry, final: Sym | None, axis: int) -> Sym:
         after = self._close(carry, final)

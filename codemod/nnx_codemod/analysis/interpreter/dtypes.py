@@ -15,7 +15,7 @@ from nnx_codemod.rules.layers.rule import is_given
 _FLOAT32 = Library("jax.numpy.float32")
 _REARRANGING = frozenset(
     "reshape transpose swapaxes moveaxis squeeze expand_dims flatten ravel tile repeat broadcast_to pad flip roll "
-    "rearrange relu stop_gradient".split()
+    "rearrange relu stop_gradient with_logical_constraint with_sharding_constraint".split()
 )
 _PROMOTING = frozenset("Dense DenseGeneral Conv ConvTranspose LayerNorm RMSNorm GroupNorm".split())
 
@@ -90,6 +90,8 @@ def _of_layer(m: Machine, site: Site, given: Sym | None) -> Sym | None:
         *values
     }:
         inferred = promoted(given, weights)
+    elif site.rule.noun == "attention" and not {*site.rule.linen_only} & {*values}:
+        inferred = None
     else:
         return None
     if not is_given(values.get("dtype")):

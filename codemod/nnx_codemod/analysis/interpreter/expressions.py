@@ -58,6 +58,8 @@ OPERATORS: dict[type[ast.AST], str] = {
 
 def evaluate(m: Machine, node: ast.expr) -> Value:
     value = _HANDLERS.get(type(node), _unusual)(m, node)
+    while m.geometry.assumed:
+        m.note("assumed-rank", m.geometry.assumed.pop(), node)
     if m.probing:
         m.values[node] = value
         if isinstance(node, ast.Name):
@@ -90,9 +92,6 @@ def _call(m: Machine, node: ast.Call) -> Value:
     value = calls.call(m, node)
     if len(m.found.field_calls) == count + 1 and value == m.found.field_calls[-1].result:
         value = field_functions.result_of_last_call(m, node) or value
-    while m.geometry.channel_axes:
-        axis = m.geometry.channel_axes.pop()
-        m.note("assumed-rank", f"axis {axis} is taken to be the last, which holds a layer's features", node)
     return value
 
 

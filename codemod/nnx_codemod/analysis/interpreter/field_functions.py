@@ -26,6 +26,7 @@ def result_of_last_call(m: Machine, node: ast.Call) -> Value | None:
     known = [function for function in functions if function]
     if not known or len(known) < len(functions):
         return None
+    probed = Opaque() if m.probing and UNKNOWN not in callables.field_flow(m, call.field) else None
     path, m.path = m.path, m.path.copy()  # what one function shows of ranks need not hold for another
     with m.inside(With(Unknown()).body):
         results = [m.apply(function, call.arguments, node) for function in known]
@@ -33,7 +34,7 @@ def result_of_last_call(m: Machine, node: ast.Call) -> Value | None:
     arguments = [a for a in given.items if isinstance(a, Array) or a in m.geometry.arrays]
     result = _common(m, results, [m.geometry.of(argument) for argument in arguments])
     if not holds(result, Array):
-        return None
+        return probed
     m.note(
         "keeps-width",
         f"`self.{call.field}` is taken to keep the sizes that the project's functions keep",

@@ -14,7 +14,17 @@ from nnx_codemod.analysis.interpreter.sequences import width_of, with_width
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Site, Source, Use
 from nnx_codemod.analysis.symbols import Input, Library, Op, Query, Unknown, Value, call, text, walk
-from nnx_codemod.analysis.values import Argument, Arguments, Layer, Map, Opaque, Seq, as_size, map_sizes
+from nnx_codemod.analysis.values import (
+    Argument,
+    Arguments,
+    Array,
+    Layer,
+    Map,
+    Opaque,
+    Seq,
+    as_size,
+    map_sizes,
+)
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin
 from nnx_codemod.rules.linen_names import MODULE_API
@@ -46,6 +56,9 @@ def call_layer(
         result = lifts.call_lifted(m, site, use, arguments, lambda inner: _call(m, site, use, inner, node))
     else:
         result = _call(m, site, use, arguments, node)
+    if m.probing and not site.lifts and isinstance(result, Array | Opaque) and arguments.positional:
+        if isinstance(first := arguments.positional[0].value, Array) or first in m.geometry.arrays:
+            m.geometry.note_origin(m.geometry.of(result), m.geometry.of(first))
     use.sizes = {name: given_facts(m.path.facts, size) for name, size in use.sizes.items()}
     current = {level.loop.final for level in m.levels if level.loop}
     if any(level.loop and level.loop.final not in current for level in site.levels):
