@@ -40,6 +40,7 @@ from nnx_codemod.analysis.symbols import (
     Resized,
     Span,
     Sym,
+    Text,
     Unknown,
     Value,
     any_of,
@@ -254,12 +255,16 @@ class Geometry:
 
     def note_origin(self, result: Shape, given: Shape) -> None:
         root, before = rank_key(result)[0], rank_key(given)[0]
-        if isinstance(root, Unknown) and root is not before:
-            self.origins[root] = (given, *(self.origins.get(before, ()) if before else ()))
+        if isinstance(root, Unknown | Text) and root != before:
+            self.origins[root] = (
+                fold_tail(shortest(given)),
+                *(self.origins.get(before, ()) if before else ()),
+            )
 
     def _is_residual(self, branch: Shape, shortcut: Shape) -> bool:
         root = rank_key(branch)[0]
-        if root is None or shortcut not in self.origins.get(root, ()) or Const(1) in shortcut:
+        origins = [fold_tail(self.expand(shape)) for shape in self.origins.get(root, ())] if root else []
+        if not origins or fold_tail(shortest(shortcut)) not in origins or Const(1) in shortcut:
             return False
         self.assumed.append("a residual connection is taken to keep its input's shape")
         return True

@@ -56,8 +56,8 @@ def call_layer(
         result = lifts.call_lifted(m, site, use, arguments, lambda inner: _call(m, site, use, inner, node))
     else:
         result = _call(m, site, use, arguments, node)
-    if m.probing and not site.lifts and isinstance(result, Array | Opaque) and arguments.positional:
-        if isinstance(first := arguments.positional[0].value, Array) or first in m.geometry.arrays:
+    if m.probing and not site.lifts and isinstance(result, Array | Opaque) and arguments.values:
+        if isinstance(first := arguments.values[0], Array) or first in m.geometry.arrays:
             m.geometry.note_origin(m.geometry.of(result), m.geometry.of(first))
     use.sizes = {name: given_facts(m.path.facts, size) for name, size in use.sizes.items()}
     current = {level.loop.final for level in m.levels if level.loop}

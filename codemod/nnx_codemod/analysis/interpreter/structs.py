@@ -109,6 +109,7 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
 def completed(m: Machine, shape: Shape, struct: Sym) -> Shape:
     """`shape`, with what is unknown of it read from `struct`."""
     probed: Shape = (Span(text(struct, ".shape")),)
+    m.geometry.note_origin(probed, shape)
     if (count := rank(shape)) is not None:
         return tuple(b if is_unknown(a) else a for a, b in zip(shape, m.geometry.with_rank(probed, count)))
     last = m.geometry.dim(shape, -1)

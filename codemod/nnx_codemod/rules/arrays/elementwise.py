@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.symbols import (
+    NONE,
+    Const,
     Field,
     Global,
     Input,
@@ -16,7 +18,7 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     integer,
 )
-from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape
+from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape, holds, options
 from nnx_codemod.rules.arrays.call import Call, Rule, is_none, rule
 
 _MATH = (
@@ -86,9 +88,11 @@ def _copy(call: Call) -> Value | None:
 
 def broadcast_values(geometry: Geometry, values: Iterable[Value | None], *, is_sum: bool) -> Shape:
     operands = [value for value in values if not is_none(value)]
+    if len(operands) == 2 and isinstance(operands[0], Choice) and not isinstance(operands[1], Choice):
+        operands = operands[::-1] if holds(operands[0], Const) else operands
     shape: Shape = ()
     for operand in operands:
-        shape = geometry.broadcast(shape, geometry.of(operand), is_sum=is_sum)
+        shape = _with_operand(geometry, shape, operand, is_sum)
     # A field counts as a scalar, but in `x[..., None] * self.frequencies` it is a table.
     may_be_table = (
         isinstance(v, Sym) and isinstance(definition_of(v), Field | Global | Text) for v in operands
@@ -96,6 +100,14 @@ def broadcast_values(geometry: Geometry, values: Iterable[Value | None], *, is_s
     if shape and integer(shape[-1]) == 1 and any(may_be_table):
         return (*shape[:-1], Unknown())
     return shape
+
+
+def _with_operand(geometry: Geometry, shape: Shape, operand: Value | None, is_sum: bool) -> Shape:
+    """An operand that is an array or a number, as an optional bias is, has no one rank."""
+    if shape and isinstance(operand, Choice) and holds(operand, Const) and NONE not in options(operand):
+        arms = (_with_operand(geometry, shape, arm, is_sum) for arm in (operand.then, operand.otherwise))
+        return geometry.join(operand.test, *arms)
+    return geometry.broadcast(shape, geometry.of(operand), is_sum=is_sum)
 
 
 def _broadcasting(*parameters: str, is_sum: bool = False) -> Rule:
