@@ -25,7 +25,9 @@ from nnx_codemod.analysis.symbols import (
     FALSE,
     TRUE,
     Axis,
+    Const,
     Input,
+    Op,
     Resized,
     Span,
     Sym,
@@ -307,7 +309,7 @@ class Carries:
         if after == initial:
             inside.alias = initial
             return initial
-        return after and self.loop.count and cond(self.loop.count, after, initial)
+        return after and self.loop.count and cond(Op(">", (self.loop.count, Const(0))), after, initial)
 
     def _close_size(self, name: str, carry: Carry, final: Sym | None, axis: int) -> Sym:
         after = self._close(carry, final)

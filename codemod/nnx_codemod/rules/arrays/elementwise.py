@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.symbols import (
-    NONE,
-    Const,
     Field,
     Global,
     Input,
@@ -18,7 +16,7 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     integer,
 )
-from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape, holds, options
+from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape, options
 from nnx_codemod.rules.arrays.call import Call, Rule, is_none, rule
 
 _MATH = (
@@ -88,8 +86,7 @@ def _copy(call: Call) -> Value | None:
 
 def broadcast_values(geometry: Geometry, values: Iterable[Value | None], *, is_sum: bool) -> Shape:
     operands = [value for value in values if not is_none(value)]
-    if len(operands) == 2 and isinstance(operands[0], Choice) and not isinstance(operands[1], Choice):
-        operands = operands[::-1] if holds(operands[0], Const) else operands
+    operands.sort(key=_may_be_number)
     shape: Shape = ()
     for operand in operands:
         shape = _with_operand(geometry, shape, operand, is_sum)
@@ -102,9 +99,14 @@ def broadcast_values(geometry: Geometry, values: Iterable[Value | None], *, is_s
     return shape
 
 
+def _may_be_number(operand: Value | None) -> bool:
+    arms = options(operand) if isinstance(operand, Choice) else []
+    return any(isinstance(arm, Sym) and not is_none(arm) for arm in arms) and not any(map(is_none, arms))
+
+
 def _with_operand(geometry: Geometry, shape: Shape, operand: Value | None, is_sum: bool) -> Shape:
     """An operand that is an array or a number, as an optional bias is, has no one rank."""
-    if shape and isinstance(operand, Choice) and holds(operand, Const) and NONE not in options(operand):
+    if shape and isinstance(operand, Choice) and _may_be_number(operand):
         arms = (_with_operand(geometry, shape, arm, is_sum) for arm in (operand.then, operand.otherwise))
         return geometry.join(operand.test, *arms)
     return geometry.broadcast(shape, geometry.of(operand), is_sum=is_sum)
