@@ -96,6 +96,8 @@ class Site:
     collection: str = "params"
     #: The initial value of a parameter or variable.
     initial: Sym | None = None
+    #: What gives a parameter's value. `[...]` would fail on a Python number.
+    reader: str = "[...]"
     uses: list[Use] = field(default_factory=list)
     #: The same construction, seen first from another method.
     twin: Site | None = None

@@ -14,6 +14,7 @@ from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
 from nnx_codemod.analysis.dependencies import Dependencies
 from nnx_codemod.analysis.factories import Refused
 from nnx_codemod.analysis.factory_code import check_factories, native_factory
+from nnx_codemod.analysis.frozen_fields import freeze_inner_lists
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
@@ -157,6 +158,7 @@ def _stage(m: Interpreter) -> Staged:
     layers = [site for site in staged.sites if site.kind == "layer" and not site.is_dead]
     for site in staged.sites:
         name_by_iteration(site)
+        freeze_inner_lists(site)
     wrap_jitted_children(layers)
     stack_given_layers(layers)
     for site in layers:

@@ -244,7 +244,7 @@ class Lookups:
         edits = self.outputs[file].edits
         if site.is_late:
             return
-        code += "[...]" * (site.kind == "param")
+        code += site.reader * (site.kind == "param")
         given = [(name, site.fields[name].node) for name in site.call_fields] if site.lazy else []
         if given:
             edits.replace(

@@ -325,7 +325,15 @@ class MethodEditor:
         properties, output = properties_of(cls, self.family[0].m.flows), self.outputs[cls.file]
         related = [staged for staged in self.family if cls in staged.cls.lineage]
         if properties.derived:
-            write_properties(cls, properties, output, lambda node: _new_read(node, related, output))
+            readers = {site.node: site.reader for staged in related for site in staged.sites}
+            write_properties(
+                cls,
+                properties,
+                output,
+                lambda node: (
+                    readers.get(node) if isinstance(node, ast.Call) else _new_read(node, related, output)
+                ),
+            )
 
     def _edit_attributes(self, method: ast.FunctionDef, cls: ModuleClass) -> None:
         output = self.outputs[cls.file]
@@ -399,18 +407,20 @@ def _weight_read(node: ast.Attribute, related: list[Staged], output: FileOutput)
         raise Unsupported("unusual-code", f"`{code}` may be one parameter or several", node, file)
     if not any(holds(kind, Weight) for kind in kinds):
         return None
+    readers = (part.site.reader for kind in kinds for part in members(kind) if isinstance(part, Weight))
+    reader = min(readers)  # `get_value` suits any value
     if any(isinstance(kind, Seq) and kind.kind != "dict" for kind in kinds):
         if not all(isinstance(m, Weight | Each) or m is kind for kind in kinds for m in members(kind)):
             raise Unsupported("unusual-code", f"`{code}` mixes parameters with other things", node, file)
-        return f"[weight[...] for weight in {code}]"
+        return f"[weight{reader} for weight in {code}]"
     if any(holds(kind, Weight) and not isinstance(kind, Weight) for kind in kinds):
-        return f"{{name: weight[...] for name, weight in {code}.items()}}"
+        return f"{{name: weight{reader} for name, weight in {code}.items()}}"
     if isinstance(parent, ast.Subscript) and parent.value is node:
         return None
     return (
-        f"{code}[...]"
+        code + reader
         if all(isinstance(kind, Weight) for kind in kinds)
-        else f"({code}[...] if isinstance({code}, {output.imports.spell('flax.nnx.Param')}) else {code})"
+        else f"({code}{reader} if isinstance({code}, {output.imports.spell('flax.nnx.Param')}) else {code})"
     )
 
 

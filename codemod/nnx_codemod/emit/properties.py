@@ -12,12 +12,11 @@ from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import descendants
 
 Change = tuple[int, int, str]
+#: For an attribute of `self`: its new text, if it changes. For a parameter's call: what gives its value.
+Reader = Callable[[ast.Attribute | ast.Call], str | None]
 
 
-def write_properties(
-    cls: ModuleClass, properties: Properties, output: FileOutput, read: Callable[[ast.Attribute], str | None]
-) -> None:
-    """`read` gives the new text for an attribute of `self`, if it changes."""
+def write_properties(cls: ModuleClass, properties: Properties, output: FileOutput, read: Reader) -> None:
     setup, unit = cls.own_methods["setup"], output.formatter.unit
     for derived in properties.derived:
         body = _Body(derived, properties, output, read).text(setup.body)
@@ -33,7 +32,7 @@ class _Body:
         derived: Derived,
         properties: Properties,
         output: FileOutput,
-        read: Callable[[ast.Attribute], str | None],
+        read: Reader,
     ):
         self.derived, self.properties, self.output, self.read = derived, properties, output, read
         self.kept = {node for s in derived.statements for node in (s, *output.file.ancestors(s))}
@@ -59,7 +58,9 @@ class _Body:
             start, end = file.span(statement.targets[0])
             self.changes.append((start, file.text.index("=", end) + 1, "return"))
         for call in derived.parameters:
-            self.changes.append((*file.span(call), f"self.{self.properties.attributes[call]}[...]"))
+            self.changes.append(
+                (*file.span(call), f"self.{self.properties.attributes[call]}{self.read(call) or '[...]'}")
+            )
         self.changes.sort()
         return "\n".join(self._block(block) + [f"return {local}"] * (not returns))
 

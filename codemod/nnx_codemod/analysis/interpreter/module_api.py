@@ -205,6 +205,8 @@ def _param(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     site.initial, site.arguments = code, Arguments((given["init_fn"],)).followed_by(rest)
     if holds(content, Seq) or getattr(content, "entries", None):
         m.refuse("module-api", "a parameter is a tuple or dict of arrays", node)
+    if isinstance(content, Sym):
+        site.reader = ".get_value()"
     shape = content.shape if isinstance(content, Array) else unknown_shape()
     dtype = rest.bound(("shape", "dtype")).get("dtype")
     is_obeyed = any(isinstance(part, Library) and ".initializers." in part.name for part in walk(code))
