@@ -246,6 +246,13 @@ def _set_part(m: Machine, target: ast.Subscript | ast.Attribute, value: Value) -
     changed: Value = Opaque()
     if isinstance(owner, Map) and key is not None and (known := constant(key)):
         changed = Map(tuple((dict(owner.entries) | {known.value: value}).items()), owner.kind, owner.is_open)
+    elif (
+        isinstance(owner, Map)
+        and owner.kind == "dict"
+        and holds(value, Array)
+        and not holds(Seq((owner, value)), Layer, Weight)
+    ):
+        changed = Map((), is_open=True)  # any entry may have been replaced
     elif isinstance(owner, Seq) and owner.kind == "dict":
         changed = Seq((*owner.items, value), "dict")
     elif isinstance(owner, Array):

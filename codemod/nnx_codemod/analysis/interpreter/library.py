@@ -10,6 +10,7 @@ from nnx_codemod.analysis.interpreter import (
     functions,
     lifted_control,
     lifted_functions,
+    lifts,
     nnx_code,
     sequences,
 )
@@ -124,6 +125,8 @@ def call_transformed(m: Machine, function: Transformed, arguments: Arguments, no
     mapped = [
         functions.last_axis_only(m, given.value) if is_leading else Opaque() for given in arguments.positional
     ]
+    if not function.options:
+        mapped = [lifts.one_step(m, given.value, Const(0)) for given in arguments.positional]
     made = len(m.found.sites)
     result = m.apply(
         function.target, Arguments(tuple(map(Argument, mapped)), arguments.keywords, arguments.starred), node
