@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from nnx_codemod.analysis.borrowing import find_lenders
 from nnx_codemod.project.file import File, defaults
 from nnx_codemod.project.index import Definition, External, Index
 from nnx_codemod.project.nodes import descendants
@@ -49,6 +50,8 @@ class ModuleClass:
     bases: list[ModuleClass] = field(default_factory=list)
     #: `linen`, `nnx`, or empty for a mixin.
     framework: str = ""
+    #: Its calls of methods that unrelated classes define, each with that class.
+    lenders: dict[ast.Call, ModuleClass] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"ModuleClass({self.name})"
@@ -306,6 +309,8 @@ class Classes:
             self.names |= new_names
             pending = [path for path in self.index.paths_mentioning(new_names) if path not in self.files]
         self.linen.sort(key=lambda cls: (cls.file.path, cls.node.lineno))
+        for cls in self.linen:
+            cls.lenders = find_lenders(cls, self)
 
     def _may_inherit_linen(self, path: Path) -> bool:
         """A subclass need not mention Linen, but then a file that does names its base."""
@@ -338,7 +343,7 @@ class Classes:
         return self.families().get(cls, [cls])
 
     def families(self) -> dict[ModuleClass, list[ModuleClass]]:
-        """Each class with all that share code with it by inheritance, bases first."""
+        """Each class with all that share code with it by inheritance or borrowing, bases first."""
         if len(self._families) == len(self.linen):
             return self._families
         groups = self._families = {cls: [cls] for cls in self.linen}
@@ -346,6 +351,8 @@ class Classes:
             for base in cls.lineage[1:]:
                 if not base.is_interface:
                     merge(groups, cls, base)
+            for lender in cls.lenders.values():
+                merge(groups, cls, lender)
         return groups
 
 

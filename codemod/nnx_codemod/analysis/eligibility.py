@@ -179,6 +179,7 @@ def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
         return (
             parent.func is name
             or is_base_method
+            or (parent in cls.lenders and parent.args[0] is name)
             or callee == NORMALIZE
             or is_lifted_call(parent, file, cls.index)
             or _only_uses_fields_and_parameters(cls, parent, name)

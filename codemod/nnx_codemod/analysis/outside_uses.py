@@ -91,6 +91,7 @@ def _patched(classes: Classes) -> Found:
                     and not (is_plain and isinstance(user, ast.Call))
                     and owner
                     and cls not in classes.get(owner, file).mro
+                    and user not in classes.get(owner, file).lenders
                     and (
                         isinstance(user, ast.Assign)
                         and file.parent(user) is owner

@@ -10,7 +10,9 @@ from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.scanned_methods import ScannedMethod, rematerialised, scanned
+from nnx_codemod.analysis.site import Member
 from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.symbols import constant
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
 from nnx_codemod.emit.layout import Statement, lines_of, unformatted
@@ -34,6 +36,7 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
     editor = MethodEditor(family, slots, outputs)
     removed = editor.write()
     _check_norms_are_translated(editor)
+    _check_shared_parameters(family, slots)
     for function, file in editor.helpers.items():
         respell_linen(function, outputs[file])
     constructors: dict[ModuleClass, tuple[Constructor, list[str]]] = {}
@@ -61,6 +64,19 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
             removed,
         )
     return editor.helpers
+
+
+def _check_shared_parameters(family: list[Staged], slots: Slots) -> None:
+    """A declaration that became a look-up has to find the same attribute in each class that runs it."""
+    built = {slot.site.anchor for slot in slots.all}
+    for site in (site for staged in family for site in staged.m.found.sites):
+        if site.twin and site.twin.node is not site.node and site.kind == "param":
+            name = constant(site.name.value) if site.name else None
+            member = Member("state", ("params", name.value if name else ""))
+            if site.anchor in built or slots.members[member] != slots.of[site.twin].name:
+                raise site.problem(
+                    "family", "classes that share this parameter keep it in different attributes"
+                )
 
 
 def _check_norms_are_translated(editor: MethodEditor) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.geometry import unknown_shape
@@ -64,6 +65,8 @@ def call_function(
     m: Machine, function: Function, arguments: Arguments, call: ast.Call, *, is_direct: bool
 ) -> Value:
     node, given = function.node, Seq(tuple(arguments.values))
+    if is_direct and m.frame.owner and (lender := m.frame.owner.lenders.get(call)):
+        function = replace(function, owner=lender)
     matters = (
         function.owner is not None
         or m.flows.builds_layers(node, function.file)

@@ -10,6 +10,7 @@ from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.eligibility import is_functional
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.interpreter import calls, expressions, functions, lifts, probes, statements
+from nnx_codemod.analysis.interpreter.shared_parameters import SameSizes, share_parameters
 from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.program import Line
@@ -28,6 +29,7 @@ class Interpreter(Machine):
         super().__init__(cls, context, probing=probing, factories=factories)
         #: For each method that was run: its definition, its result, and what it showed of ranks.
         self.results: dict[str, tuple[ast.FunctionDef, Value, Geometry]] = {}
+        self.same_sizes: SameSizes = []
 
     def evaluate(self, node: ast.expr) -> Value:
         return expressions.evaluate(self, node)
@@ -77,6 +79,7 @@ def _run(m: Interpreter) -> Interpreter:
         m.results[node.name] = (node, _run_method(m, node, owner), m.geometry)
     m.path = after_setup
     _wrap_watched(m)
+    m.same_sizes = share_parameters(m)
     return m
 
 
