@@ -1,9 +1,10 @@
 """What code converted by nnx-codemod needs at run time."""
 
 from nnx_runtime.adapter.classes import NNXToLinen
-from nnx_runtime.layers.attention import exact_attention
+from nnx_runtime.layers.attention import LinenAttention, exact_attention
 from nnx_runtime.layers.gru import GRUCell
 from nnx_runtime.layers.normalization import normalize
+from nnx_runtime.layers.rnn import RNN
 from nnx_runtime.layers.weight_norms import SpectralNorm, WeightNorm
 from nnx_runtime.sharding import partition_specs
 from nnx_runtime.weights import load_linen_variables, to_linen_variables
@@ -11,7 +12,9 @@ from nnx_runtime.wrapper.lazy import lazy_init
 from nnx_runtime.wrapper.module import LinenToNNX
 
 __all__ = [
+    "RNN",
     "GRUCell",
+    "LinenAttention",
     "LinenToNNX",
     "NNXToLinen",
     "SpectralNorm",

@@ -19,9 +19,9 @@ def find_lenders(cls: ModuleClass, classes: Classes) -> dict[ast.Call, ModuleCla
         match node:
             case ast.Call(func=ast.Attribute(value=owner, attr=name), args=[ast.Name(id="self"), *_]):
                 other = classes.of(owner, cls.file)
-                method = other.method(name) if other and other not in cls.mro else None
-                if method and not method[1].reads_only_fields(method[0]):
-                    found[node] = method
+                lent = other.method(name) if other and other not in cls.mro else None
+                if lent and not lent[1].reads_only_fields(lent[0]):
+                    found[node] = lent
     setups = [method for method, _ in found.values() if method.name == "setup"]
     for call, (method, lender) in found.items():
         is_in_setup = cls.own_methods.get("setup") in cls.file.ancestors(call)

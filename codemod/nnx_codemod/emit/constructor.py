@@ -203,7 +203,7 @@ def _size_parameter(argument: SizeArgument) -> str:
             if fact.kind == "given"
             else argument.name + "=None" * argument.is_optional
         )
-    kind = "tuple[int, ...]" if isinstance(fact, Span) else "int"
+    kind = "tuple[int, ...]" if isinstance(fact, Span) or getattr(fact, "kind", "") == "widths" else "int"
     return f"{argument.name}: {kind}" + " | None = None" * argument.is_optional
 
 

@@ -47,11 +47,16 @@ class Interpreter(Machine):
 
 
 def interpret(
-    cls: ModuleClass, context: Context, *, probing: bool = False, reads_exports: bool = True
+    cls: ModuleClass,
+    context: Context,
+    *,
+    probing: bool = False,
+    reads_exports: bool = True,
+    kind: type[Interpreter] = Interpreter,
 ) -> Interpreter:
     factories: frozenset[ast.Call] = frozenset()
     while True:
-        m = Interpreter(cls, context, probing=probing, factories=factories)
+        m = kind(cls, context, probing=probing, factories=factories)
         m.reads_exports = reads_exports
         try:
             return _run(m)
