@@ -24,7 +24,7 @@ def find_lenders(cls: ModuleClass, classes: Classes) -> dict[ast.Call, ModuleCla
                     found[node] = lent
     setups = [method for method, _ in found.values() if method.name == "setup"]
     for call, (method, lender) in found.items():
-        is_in_setup = cls.own_methods.get("setup") in cls.file.ancestors(call)
+        is_in_setup = any(node is cls.own_methods.get("setup") for node in cls.file.ancestors(call))
         if (
             lender not in classes.registered
             or is_in_setup != (method.name == "setup")

@@ -52,6 +52,8 @@ class ModuleClass:
     framework: str = ""
     #: Its calls of methods that unrelated classes define, each with that class.
     lenders: dict[ast.Call, ModuleClass] = field(default_factory=dict)
+    #: Those that stay Linen on top of its adapter, and so are not of its family.
+    linen_subclasses: set[ModuleClass] = field(default_factory=set)
 
     def __repr__(self) -> str:
         return f"ModuleClass({self.name})"
@@ -339,6 +341,11 @@ class Classes:
                     if last in names or (isinstance(node, ast.alias) and node.name in names):
                         yield name
 
+    def release(self, cls: ModuleClass, bases: list[ModuleClass]) -> None:
+        for base in bases:
+            base.linen_subclasses.add(cls)
+        self._families = {}
+
     def family_of(self, cls: ModuleClass) -> list[ModuleClass]:
         return self.families().get(cls, [cls])
 
@@ -349,7 +356,7 @@ class Classes:
         groups = self._families = {cls: [cls] for cls in self.linen}
         for cls in self.linen:
             for base in cls.lineage[1:]:
-                if not base.is_interface:
+                if not base.is_interface and cls not in base.linen_subclasses:
                     merge(groups, cls, base)
             for lender in cls.lenders.values():
                 merge(groups, cls, lender)

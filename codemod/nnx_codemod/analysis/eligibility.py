@@ -8,7 +8,7 @@ import itertools
 from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.lifted_syntax import is_lifted_call
 from nnx_codemod.analysis.problems import Unsupported, quoted
-from nnx_codemod.analysis.scanned_methods import rematerialised, scanned
+from nnx_codemod.analysis.scanned_methods import jitted, rematerialised, scanned
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
 from nnx_codemod.project.nodes import descendants
@@ -111,7 +111,8 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
             "name-clash", f"it defines `{method.name}`, which Flax needs for itself", method, file
         )
     for node, name in zip(method.decorator_list, decorators):
-        if node is method.decorator_list[0] and (scanned(cls, method) or rematerialised(cls, method)):
+        is_lifted = scanned(cls, method) or rematerialised(cls, method) or jitted(cls, method) is not None
+        if node is method.decorator_list[0] and is_lifted:
             continue
         is_linen = linen_name(name) not in ("", "compact", "nowrap") or (
             linen_name(name) and isinstance(node, ast.Call)
@@ -153,9 +154,13 @@ def _mentions_linen(cls: ModuleClass, decorator: Definition) -> bool:
     for node in descendants(decorator.node):
         if isinstance(node, ast.Attribute) and node.attr in MODULE_API - {"name", "path", "copy", "parent"}:
             return True
-        if isinstance(node, ast.Name | ast.Attribute) and linen_name(
+        name = (
             cls.index.external_name(node, decorator.file)
-        ):
+            if isinstance(node, ast.Name | ast.Attribute)
+            else ""
+        )
+        # To JAX's tree functions a Linen module is a leaf, while they would look inside an NNX one.
+        if linen_name(name) or name.startswith("jax.tree"):
             return True
     return False
 

@@ -12,6 +12,7 @@ from nnx_codemod.analysis import interceptors
 from nnx_codemod.analysis.classes import Classes, ModuleClass
 from nnx_codemod.analysis.flows import Flows, Held
 from nnx_codemod.analysis.linen_patches import patched_linen
+from nnx_codemod.analysis.linen_subclasses import release_bases
 from nnx_codemod.analysis.problems import quoted, reason
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition, External
@@ -26,6 +27,7 @@ Found = Iterator[tuple[ModuleClass, Reason]]
 
 def unsafe_uses(flows: Flows) -> dict[ModuleClass, Reason]:
     classes = flows.classes
+    release_bases(classes)
     found: dict[ModuleClass, Reason] = {}
     for cls, why in (
         *_patched(classes),

@@ -9,7 +9,7 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.scanned_methods import ScannedMethod, rematerialised, scanned
+from nnx_codemod.analysis.scanned_methods import ScannedMethod, jitted, rematerialised, scanned
 from nnx_codemod.analysis.site import Member
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import constant
@@ -30,6 +30,7 @@ _MODULE_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase")
 
 def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
     """Returns the functions outside the classes that were changed with them."""
+    _check_linen_subclasses(family)
     slots = Slots(family, set().union(*map(sites_that_need_slots, family)))
     for staged in family:
         respell_linen(staged.cls.node, outputs[staged.cls.file])
@@ -64,6 +65,19 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
             removed,
         )
     return editor.helpers
+
+
+def _check_linen_subclasses(family: list[Staged]) -> None:
+    """Such a subclass calls the children itself, so the adapter sees no call that would give sizes or flags."""
+    for staged in family:
+        cls, is_plain = staged.cls, not (
+            staged.sizes.arguments or staged.m.factory_fields or staged.summary.call_fields
+        )
+        if cls.linen_subclasses and not is_plain:
+            name = min(subclass.name for subclass in cls.linen_subclasses)
+            raise Unsupported(
+                "family", f"it shares code with `{name}`, which stays Linen", cls.node, cls.file
+            )
 
 
 def _check_shared_parameters(family: list[Staged], slots: Slots) -> None:
@@ -154,6 +168,8 @@ def _write_class(
                     list(map(file.source, getattr(decorator, "keywords", ()))),
                     output,
                 )
+            elif name == "flax.linen.jit" and (static := jitted(cls, method)) is not None:
+                _write_jit(decorator, static, output)
             elif linen_name(name):
                 start, end = (
                     file.line_starts[decorator.lineno - 1],
@@ -222,6 +238,14 @@ def _write_scan(scan: ScannedMethod, output: FileOutput) -> None:
         *map(file.source, scan.options),
     ]
     _write_decorator(scan.decorator, "flax.nnx.scan", options, output)
+
+
+def _write_jit(old: ast.expr, static: dict[str, tuple[object, ...]], output: FileOutput) -> None:
+    options = []
+    for name, items in static.items():
+        codes = [output.formatter.string(item) if isinstance(item, str) else str(item) for item in items]
+        options.append(f"{name}=({', '.join(codes)}{',' * (len(codes) == 1)})")
+    _write_decorator(old, "flax.nnx.jit", options, output)
 
 
 def _write_decorator(old: ast.expr, name: str, options: list[str], output: FileOutput) -> None:

@@ -178,6 +178,9 @@ def _members(cls: type, inherited: list[type]) -> dict[str, Any]:
             name.startswith(("__", "_abc_", "_pytree__", "linen_", "_is_protocol")) and name not in _FORWARDED
         ):
             continue
+        elif (static := migration_data(cls).jit.get(name)) is not None and hasattr(member, "__wrapped__"):
+            # Linen's transform in place of NNX's, for its cache and its keys.
+            namespace[name] = nn.jit(_forwarding_method(name, member.__wrapped__), **static)
         elif calls.is_property(member):
             namespace[name] = _forwarding_property(name, member)
         elif callable(member) and hasattr(type(member), "__get__") and not isinstance(member, staticmethod):
