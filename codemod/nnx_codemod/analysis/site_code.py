@@ -8,6 +8,7 @@ from nnx_codemod.analysis import call_edits, lifting
 from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.dependencies import Dependencies
 from nnx_codemod.analysis.factory_code import must_be_unset, native_factory
+from nnx_codemod.analysis.interpreter.callables import may_use_linen
 from nnx_codemod.analysis.interpreter.construction import is_size_field
 from nnx_codemod.analysis.interpreter.lifts import LENGTH
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -35,6 +36,7 @@ from nnx_codemod.analysis.values import (
     code_of,
     members,
 )
+from nnx_codemod.rules.layers.recurrent import OWN_CELL_RNN
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin, is_given
 
 
@@ -52,7 +54,7 @@ def native_layer(m: Machine, site: Site, uses: list[Use], dependencies: Dependen
         if site.rule:
             call_edits.check_calls(site, site.rule, uses)
         code = (
-            _flax_layer(site, site.rule, uses, dependencies)
+            _flax_layer(m, site, site.rule, uses, dependencies)
             if site.rule
             else _child(m, site, uses, dependencies)
         )
@@ -68,7 +70,7 @@ def native_layer(m: Machine, site: Site, uses: list[Use], dependencies: Dependen
     return None if site.lazy else code
 
 
-def _flax_layer(site: Site, rule: LayerRule, uses: list[Use], dependencies: Dependencies) -> Sym:
+def _flax_layer(m: Machine, site: Site, rule: LayerRule, uses: list[Use], dependencies: Dependencies) -> Sym:
     arguments: dict[str, Sym] = {}
     site.call_fields = ()
     for name, given in site.fields.items():
@@ -85,7 +87,10 @@ def _flax_layer(site: Site, rule: LayerRule, uses: list[Use], dependencies: Depe
             site.wrap("call-time-argument", f"its `{name}` is not known at construction, as {why}")
         elif code is not None:
             arguments[rule.renamed.get(name, name)] = code
-    if rule.holds and rule.linen != "Sequential":
+    if (function := site.fields.get("attention_fn")) and may_use_linen(m, function):
+        raise NoTwin("its `attention_fn` may build layers")
+    has_own_cell = rule.linen == "RNN" and _is_plain_cell(site.fields["cell"].value)
+    if rule.holds and rule.linen != "Sequential" and not has_own_cell:
         for name in rule.holds:
             inner = site.fields[name].value
             if not isinstance(inner, Layer) or inner.site.lazy or not inner.site.rule or inner.site.lifts:
@@ -98,7 +103,8 @@ def _flax_layer(site: Site, rule: LayerRule, uses: list[Use], dependencies: Depe
         if "promote_dtype" in arguments or any(len(use.arguments.values) > 1 for use in uses):
             raise NoTwin("it is given what only Flax's own norms are known to take")
     site.settings = rule.after(arguments)
-    callee: Sym = site.callee if site.factory and site.callee else Library(rule.twin)
+    twin = Library(OWN_CELL_RNN if has_own_cell else rule.twin)
+    callee: Sym = site.callee if site.factory and site.callee else twin
     shared = (
         {}
         if rule.holds or rule.linen == "Einsum"
@@ -111,6 +117,16 @@ def _flax_layer(site: Site, rule: LayerRule, uses: list[Use], dependencies: Depe
         positional.append(arguments.pop(name))
     ordered = {name: arguments[name] for name in (*rule.positional, *arguments) if name in arguments}
     return _call(site, callee, positional, ordered, shared, rule.takes_rngs)
+
+
+def _is_plain_cell(cell: Value) -> bool:
+    """Whether it is a class of the project that is the same at each step, under either kind of scan."""
+    if not isinstance(cell, Layer) or cell.path or cell.site.lazy or cell.site.lifts:
+        return False
+    summary = cell.site.summary
+    return bool(
+        summary and summary.is_eager and not (summary.collections or summary.draws_keys or summary.sows)
+    )
 
 
 def _moves_to_calls(site: Site, rule: LayerRule, uses: list[Use], flag: Argument) -> bool:
@@ -198,10 +214,12 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
     if site.flag and not call_edits.can_pass(site, uses, FLAG):
         site.wrap("call-time-argument", f"the `{FLAG}` in its `partial` cannot be passed with each call")
     site.call_fields = (*moved, *[FLAG] * bool(site.flag))
-    shared = {} if summary.factories else _shared_arguments(site, child.positional_fields, {}, arguments)
+    bound = site.partial.arguments.bound(child.positional_fields) if site.partial else {}
+    binds_factory = not summary.factories.keys().isdisjoint(bound)
+    shared = {} if binds_factory else _shared_arguments(site, child.positional_fields, {}, arguments)
     positional = []
-    for name in child.positional_fields[: 0 if shared else len(site.arguments.positional)]:
-        if name not in arguments or name in moved:
+    for name in child.positional_fields[: len(site.arguments.positional)]:
+        if name not in arguments or name in moved or name in shared:
             break
         positional.append(arguments.pop(name))
     sizes = {name: size for name, size in site.sizes.items() if name != LENGTH}

@@ -21,9 +21,10 @@ from nnx_codemod.analysis.values import (
     as_sequence,
 )
 from nnx_codemod.rules.layers import LAYERS
+from nnx_codemod.rules.layers.recurrent import OWN_CELL_RNN
 from nnx_codemod.rules.layers.rule import LayerRule
 
-_RULES = {rule.twin: rule for rule in reversed(LAYERS.values())}
+_RULES = {rule.twin: rule for rule in reversed(LAYERS.values())} | {OWN_CELL_RNN: LAYERS["RNN"]}
 _SIZES = (
     "in_features",
     "num_features",

@@ -8,11 +8,13 @@ from dataclasses import replace
 from nnx_codemod.analysis.arithmetic import same
 from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.symbols import FALSE, NONE, Input, Library, Op, Query, Sym, Value, cond, constant
-from nnx_codemod.analysis.values import Choice, as_size
+from nnx_codemod.analysis.symbols import call as call_code
+from nnx_codemod.analysis.values import Choice, Outside, as_size
 from nnx_codemod.rules.layers.linear import may_be_narrow
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin, is_given, words
 
 _EXACT = Library("nnx_runtime.exact_attention")
+_AS_IN_LINEN = Library("nnx_runtime.LinenAttention")
 
 
 def _width(call: LayerCall, value: Value | None, default: Sym) -> Sym:
@@ -52,6 +54,9 @@ def _adjust(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
         arguments["attention_fn"] = _EXACT  # NNX's own rounds differently and ignores `precision`
         if "normalize_qk" in fields:
             raise NoTwin("NNX normalises its queries and keys in another dtype")
+    if function := fields.get("attention_fn"):
+        is_linens = isinstance(function, Outside) and function.name == "flax.linen.dot_product_attention"
+        arguments["attention_fn"] = _EXACT if is_linens else call_code(_AS_IN_LINEN, as_size(function))
 
 
 _DOT_PRODUCT = LayerRule(
@@ -71,7 +76,7 @@ _DOT_PRODUCT = LayerRule(
     positional_inputs=3,
     renamed_inputs={"inputs_kv": "inputs_k"},
     linen_only=words(
-        "attention_fn force_fp32_for_softmax qkv_dot_general out_dot_general qkv_dot_general_cls out_dot_general_cls "
+        "force_fp32_for_softmax qkv_dot_general out_dot_general qkv_dot_general_cls out_dot_general_cls "
         "qk_attn_weights_einsum_cls attn_weights_value_einsum_cls dropout_rng sow_weights"
     ),
     flag="deterministic",

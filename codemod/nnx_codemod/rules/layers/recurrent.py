@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.symbols import FALSE, NONE, Sym, Value, constant
-from nnx_codemod.analysis.values import Array, Opaque, Seq, as_size
-from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, words
+from nnx_codemod.analysis.values import Array, Layer, Method, Opaque, Seq, as_size, options
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, is_given, words
 
 _GATED = (
     "features gate_fn activation_fn kernel_init recurrent_kernel_init bias_init dtype param_dtype carry_init"
@@ -52,12 +52,29 @@ def _with_carry(call: LayerCall, carry: Value, outputs: Value) -> Value:
     return Opaque() if wanted is None else Seq((carry, outputs)) if wanted.value else outputs
 
 
+def _first_carry(call: LayerCall, step: Array) -> Value:
+    given = call.inputs.get("initial_carry", NONE)
+    if is_given(given) and not any(map(call.may_be_none, options(given))):
+        return given
+    return call.invoke(Method(call.fields["cell"], "initialize_carry"), [Opaque(), Seq(step.shape)])
+
+
+def _stacked(call: LayerCall, output: Value) -> Value:
+    if isinstance(output, Seq) and output.is_fixed:
+        return Seq(tuple(_stacked(call, item) for item in output.items), output.kind)
+    return Array((*unknown_shape(), call.last(output))) if isinstance(output, Array) else Opaque()
+
+
 def _rnn_output(call: LayerCall) -> Value:
     step = Array((*unknown_shape(), call.last()))
-    result = call.invoke(call.fields["cell"], [Opaque(), step])
+    cell = call.fields["cell"]
+    is_own = isinstance(cell, Layer) and cell.site.child is not None
+    result = call.invoke(cell, [_first_carry(call, step) if is_own else Opaque(), step])
     carry, output = (
         result.items if isinstance(result, Seq) and len(result.items) == 2 else (Opaque(), Opaque())
     )
+    if is_own:  # it may give any tree, of any rank
+        return _with_carry(call, carry, _stacked(call, output))
     return _with_carry(call, carry, call.with_last(call.last(output)))
 
 
@@ -70,6 +87,9 @@ def _bidirectional_output(call: LayerCall) -> Value:
         return _with_carry(call, Opaque(), call.invoke(call.fields["merge_fn"], results))
     return _with_carry(call, Opaque(), call.with_last(arithmetic.add(*map(call.last, results))))
 
+
+#: For a cell of the project, which keeps Linen's `initialize_carry`.
+OWN_CELL_RNN = "nnx_runtime.RNN"
 
 RULES = (
     _cell("LSTMCell", "flax.nnx.LSTMCell", "lstm", carries=2),
