@@ -6,12 +6,17 @@ import ast
 from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.scanned_methods import jitted, rematerialised, scanned
+from nnx_codemod.analysis.symbols import Library
 from nnx_codemod.project.nodes import descendants
+from nnx_codemod.rules.linen_names import LIFTS, linen_name
 
 if TYPE_CHECKING:
     from nnx_codemod.analysis.staging import Staged
+
+_NNX_TRANSFORMS = {f"nnx.{name}" for name in "scan vmap remat jit cond switch while_loop".split()}
 
 
 def check_lifted_code(staged: Staged) -> None:
@@ -19,6 +24,7 @@ def check_lifted_code(staged: Staged) -> None:
     for owner in staged.cls.lineage:
         for method in owner.own_methods.values():
             _check_method(staged, owner, method)
+            _hand_over_self(staged, owner, method)
     for node, file in found.lifted_functions.items():
         if node not in found.lifted_functions_run:
             raise Unsupported(
@@ -34,6 +40,44 @@ def check_lifted_code(staged: Staged) -> None:
             raise site.problem(
                 "linen-transform", f"`{site.label}` is stacked by a transform, and also used outside it"
             )
+
+
+def _hand_over_self(staged: Staged, owner: ModuleClass, method: ast.FunctionDef) -> None:
+    """Under `@jax.vmap` a method would change a copy of the module, and so draw the same keys in every call."""
+    if "jax.vmap" not in owner.decorators(method):
+        return
+    draws = any(member.kind == "stream" for member in staged.m.found.members)
+    changed = (use for site, pairs in staged.sites.items() if site.changes_when_called for _, use in pairs)
+    if (
+        draws
+        or staged.summary.module_fields
+        or any(f.node is method for use in changed for f in use.frame.chain())
+    ):
+        for node in (part for decorator in method.decorator_list for part in descendants(decorator)):
+            if (
+                isinstance(node, ast.Name | ast.Attribute)
+                and owner.index.external_name(node, owner.file) == "jax.vmap"
+            ):
+                staged.m.found.rewrites[node] = (Library("flax.nnx.vmap"), owner.file)
+                staged.summary.runs_transforms = True
+
+
+def runs_transforms(m: Machine) -> bool:
+    """For a class of either kind."""
+    if m.cls.framework == "nnx":
+        nodes = (node for cls in m.cls.lineage for node in descendants(cls.node))
+        is_own = any(
+            isinstance(node, ast.Attribute) and ast.unparse(node) in _NNX_TRANSFORMS for node in nodes
+        )
+    else:
+        names = (
+            name
+            for cls in m.cls.lineage
+            for method in cls.own_methods.values()
+            for name in cls.decorators(method)
+        )
+        is_own = m.found.runs_transforms or any(linen_name(name) in LIFTS for name in names)
+    return is_own or any(site.runs_transforms for site in m.found.sites)
 
 
 def _calls_itself(staged: Staged) -> bool:

@@ -185,8 +185,10 @@ def lifted_call(site: Site, use: Use, added: tuple[tuple[str, ast.expr], ...]) -
         return text(wish)
 
     callee = (
-        parameter("layer" if "layer" not in taken else "module", Const(0), Source(node.func))
-        if stacked
+        parameter(
+            "layer" if "layer" not in taken else "module", Const(0) if stacked else NONE, Source(node.func)
+        )
+        if stacked or (site.summary and site.summary.runs_transforms)
         else Source(node.func)
     )
     for position, (argument, axis) in enumerate(zip(node.args, axes)):

@@ -11,7 +11,7 @@ from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Assign, Guard, Loop
 from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import FALSE, Input, Sym, Value, Var, constant
-from nnx_codemod.analysis.values import Argument, Arguments, Partial, Transformed
+from nnx_codemod.analysis.values import Argument, Arguments, Layer, Partial, Transformed, members
 from nnx_codemod.report.model import Reason
 from nnx_codemod.rules.layers.rule import LayerRule
 
@@ -180,6 +180,20 @@ class Site:
         if self.rule:
             return self.label == "Dropout" or "dropout_rate" in self.fields
         return self.summary is not None and self.summary.draws_keys
+
+    @property
+    def runs_transforms(self) -> bool:
+        is_own = bool(self.lifts or self.stacked_by) or self.label in ("RNN", "Bidirectional")
+        summaries = self.factory.variants if self.factory else filter(None, [self.summary])
+        return is_own or any(summary.runs_transforms for summary in summaries)
+
+    @property
+    def changes_when_called(self) -> bool:
+        """Whether a call may write to it, which NNX forbids where a JAX transform closes over it."""
+        held = (part for value in self.values.values() for part in members(value) if isinstance(part, Layer))
+        sows = self.summary is not None and self.summary.sows
+        is_own = sows or self.draws_keys or self.runs_transforms or self.collections != {"params"}
+        return is_own or any(layer.site.changes_when_called for layer in held)
 
     def problem(self, code: str, message: str) -> Unsupported:
         return Unsupported(code, message, self.anchor, self.anchor_frame.file)

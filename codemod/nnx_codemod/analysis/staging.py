@@ -183,6 +183,8 @@ def _stage(m: Interpreter) -> Staged:
                     if name in u.sizes
                 ]
                 staged.sizes.also_from(*(linen_order.at_start(m, size) for size in (first[0], first[-1])))
+    for known, other in m.same_sizes:
+        staged.sizes.also_from(known, other)
     staged.summary = summarise(staged)
     staged.summary.stacked_fields = m.found.stacked_fields
     return staged

@@ -15,6 +15,7 @@ from nnx_codemod.analysis.interpreter import callables
 from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Home
+from nnx_codemod.analysis.lift_checks import runs_transforms
 from nnx_codemod.analysis.program import Assign
 from nnx_codemod.analysis.site import Eager, Export, ProbedField
 from nnx_codemod.analysis.size_arguments import input_facts, source_of
@@ -132,6 +133,7 @@ def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callabl
     children = [site.summary for site in sites if site.summary]
     kinds = {member.kind for member in m.found.members}
     summary.is_eager = all(site.is_eager for site in sites) and not summary.module_fields
+    summary.runs_transforms = runs_transforms(m)
     summary.sows = "sown" in kinds or any(child.sows for child in children)
     summary.has_variables = bool(summary.module_fields) or any(
         site.summary.has_variables if site.summary else site.label != "Dropout" for site in sites

@@ -113,6 +113,8 @@ class Summary:
     collections: frozenset[str] = frozenset()
     has_variables: bool = True
     draws_keys: bool = False
+    #: NNX's transforms write all variables back, so such a module is changed by a call as one with state is.
+    runs_transforms: bool = False
     sows: bool = False
 
     def holder_of(self, path: tuple[str, ...]) -> Summary | None:

@@ -206,7 +206,17 @@ class MethodEditor:
     def _render(self, node: ast.AST, file: File) -> _MethodRenderer:
         return _MethodRenderer(self.outputs[file], file.statement_of(node), self.slots)
 
+    def _rescue_comments(self, node: ast.AST, code: Sym, file: File) -> None:
+        """Those that the new text does not repeat go above the statement."""
+        lost = file.comments_between(*file.span(node))
+        for part in (part for part in walk(code) if lost and isinstance(part, Source)):
+            lost = [comment for comment in lost if comment not in file.source(part.node)]
+        gone = {*self.survivors.removed, *(slot.site.anchor for slot in self.slots.all)}
+        if lost and gone.isdisjoint((node, *file.ancestors(node))):
+            self.outputs[file].edits.insert_before(file.statement_of(node), "\n".join(lost))
+
     def _replace(self, node: ast.AST, code: Sym, file: File) -> None:
+        self._rescue_comments(node, code, file)
         output, render = self.outputs[file], self._render(node, file)
         indent, parent = file.indent(file.statement_of(node)), file.parent(node)
         is_operand = isinstance(parent, ast.BinOp | ast.Compare | ast.Attribute | ast.Subscript)

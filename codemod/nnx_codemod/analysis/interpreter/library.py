@@ -17,6 +17,7 @@ from nnx_codemod.analysis.interpreter import (
 from nnx_codemod.analysis.interpreter.branches import narrowed
 from nnx_codemod.analysis.interpreter.builtins import BUILT_INS
 from nnx_codemod.analysis.interpreter.names import PLAIN_LIBRARIES
+from nnx_codemod.analysis.interpreter.raw_vmap import handing_over_modules
 from nnx_codemod.analysis.interpreter.sequences import spread
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Source
@@ -128,9 +129,9 @@ def call_transformed(m: Machine, function: Transformed, arguments: Arguments, no
     if not function.options:
         mapped = [lifts.one_step(m, given.value, Const(0)) for given in arguments.positional]
     made = len(m.found.sites)
-    result = m.apply(
-        function.target, Arguments(tuple(map(Argument, mapped)), arguments.keywords, arguments.starred), node
-    )
+    rows = Arguments(tuple(map(Argument, mapped)), arguments.keywords, arguments.starred)
+    with handing_over_modules(m, function, arguments, node):
+        result = m.apply(function.target, rows, node)
     if any(not site.twin for site in m.found.sites[made:]):
         m.refuse("unusual-code", "it builds layers under `jax.vmap`", node)
     return functions.last_axis_only(m, result) if is_leading else Opaque()

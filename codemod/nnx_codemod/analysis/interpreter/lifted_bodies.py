@@ -50,6 +50,7 @@ class Body:
         elif not isinstance(held, Self):
             self.refuse("is given a module that cannot be followed")
         m.effects += 1
+        m.found.runs_transforms = True
 
     def refuse(self, why: str) -> NoReturn:
         self.m.refuse("linen-transform", f"its `nn.{self.transform}` {why}", self.node)

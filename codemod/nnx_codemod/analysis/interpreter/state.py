@@ -163,6 +163,8 @@ class Findings:
     shared_fields: dict[str, None] = field(default_factory=dict)
     #: Fields whose module is mapped over rows, with their number or the field that gives it.
     stacked_fields: dict[str, str | int] = field(default_factory=dict)
+    #: Whether a method now hands a module to one of NNX's transforms, other than for a lifted class.
+    runs_transforms: bool = False
     #: What each call with several possible callees may reach.
     callees: dict[ast.Call, list[Value]] = field(default_factory=dict)
     #: Dicts of layers whose order matters.

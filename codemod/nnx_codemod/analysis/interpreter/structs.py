@@ -359,7 +359,7 @@ def _goes_to_array_module(m: Machine, node: ast.expr) -> bool:
 
 def _has_state(site: Site) -> bool:
     if site.summary:
-        return bool(site.summary.collections or site.summary.draws_keys or site.summary.sows)
+        return site.changes_when_called
     return site.rule is None or site.rule.has_state or bool(site.rule.holds)
 
 
