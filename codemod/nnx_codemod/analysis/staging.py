@@ -21,6 +21,7 @@ from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.lift_checks import check_lifted_code
 from nnx_codemod.analysis.lifted_children import stack_given_layers, wrap_jitted_children
 from nnx_codemod.analysis.loop_names import name_by_iteration
+from nnx_codemod.analysis.mixed_calls import common_edit
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Step
 from nnx_codemod.analysis.property_staging import detach_properties
@@ -288,6 +289,9 @@ def _agree_on_calls(staged: Staged) -> None:
     for node, pairs_of_node in wishes.items():
         if len({call_edits.signature(edit) for _, edit in pairs_of_node}) == 1:
             staged.call_edits[node] = (pairs_of_node[0][1], files[node])
+            continue
+        if common := common_edit(node, pairs_of_node):
+            staged.call_edits[node] = (common, files[node])
             continue
         for site, edit in pairs_of_node:
             if edit.added and site.rule and site not in kept_flags:

@@ -170,7 +170,12 @@ def apply(
             lambda arm=arm: apply(m, arm, arguments, node, is_direct=is_direct, partial=partial)
             for arm in (function.then, function.otherwise)
         ]
-        return branch(m, function.test, arms[0], arms[1], node)
+        made = len(m.found.sites)
+        result = branch(m, function.test, arms[0], arms[1], node)
+        if any(site.anchor is node and site.kind == "layer" for site in m.found.sites[made:]):
+            if not m.in_setup and not all(isinstance(each, Layer | Impossible) for each in options(result)):
+                m.refuse("call-time-factory", f"{quoted(node.func)} builds a layer in only some cases", node)
+        return result
     if isinstance(function, Partial):
         merged = function.arguments.followed_by(arguments)
         is_builder = holds_module_class(m, function.function) or isinstance(function.function, Sym)
