@@ -66,9 +66,22 @@ def folded(statements: list[Statement]) -> list[Statement]:
             and (code := _stored(previous.code, statement.code, statements[position + 1 :]))
         ):
             result[-1] = Statement(code, previous.above + statement.above, statement.comment)
+        elif previous and previous.body and (code := _under_same_test(previous, statement)):
+            previous.body.append(Statement(code))
         else:
             result.append(statement)
     return result
+
+
+def _under_same_test(branch: Statement, statement: Statement) -> str | None:
+    """`n = a if test else n`, right after `if test:`, as that branch's last line."""
+    if not branch.code.startswith("if ") or statement.body is not None or statement.above or statement.comment:
+        return None
+    test = branch.code[3:-1]
+    match = re.fullmatch(rf"(\w+) = ((?:(?! if |lambda ).)+) if {re.escape(test)} else \1", statement.code)
+    words = "|".join(re.findall(r"\w+", test)) or "$^"
+    changes = (re.match(rf"(for )?[\w., ]*\b({words})\b[\w., ]*?( \S*= | in |\.\w+\()", code) for code in flattened(branch.body or []))
+    return f"{match[1]} = {match[2]}" if match and not any(changes) else None
 
 
 def _comprehension(start: str, loop: Statement) -> str | None:
