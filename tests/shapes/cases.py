@@ -48,7 +48,7 @@ lax.dynamic_slice(x, (0, 0), (1, 2)) ; lax.dynamic_slice_in_dim(x, 0, 2, -1) ; l
 lax.index_in_dim(x, 0, -1) ; lax.dynamic_index_in_dim(x, 0, -2, False)
 jnp.concatenate([x, dense(x, h), y], axis=-1) ; jnp.concatenate((x, y), -2) ; 2: jnp.concatenate([x, y], axis=0)
 jnp.concatenate([jnp.zeros((x.shape[0], 1, x.shape[-1])), x], axis=1) ; jnp.append(x, y, -1)
-jnp.concatenate([x[..., :h], x[..., h:]], -1) ; jnp.stack([x, y]) ; jnp.stack([x, y, x], axis=-1) ; jnp.stack([x, y], -2)
+jnp.concatenate(jnp.stack([x, y, x]), axis=-1) ; jnp.concatenate([x[..., :h], x[..., h:]], -1) ; jnp.stack([x, y]) ; jnp.stack([x, y, x], axis=-1) ; jnp.stack([x, y], -2)
 jnp.stack([dense(x, h), dense(y, h)], axis=0).sum(0) ; jnp.vstack([dense(x, h), dense(y, h)])
 jnp.split(x, 2, axis=-1)[0] ; jnp.split(dense(x, 3 * h), 3, -1)[2] ; jnp.split(x, [1, h + 1], axis=-1)[1]
 2: jnp.split(x, 2, axis=0)[1] ; jnp.array_split(x, 3, -1)[1] ; jnp.unstack(dense(x, 2)[..., None], axis=-2)[0]

@@ -377,6 +377,8 @@ class Geometry:
         """The shape after a branch."""
         if then == otherwise:
             return then
+        if shared := _without_batch(then, otherwise) or _without_batch(otherwise, then):
+            return (*unknown_shape(), *shared)
         lowest = min(self.lowest_rank(then), self.lowest_rank(otherwise))
         then, otherwise = self.aligned(then, otherwise)
         tail: Shape = ()
@@ -423,6 +425,16 @@ def _ends_in_whole_input(shape: Shape) -> bool:
     """An input that is used as an array is taken to have an axis."""
     span = shape[-1] if shape else None
     return isinstance(span, Span) and not span.front + span.back and not is_unknown(root_of(span.base))
+
+
+def _without_batch(batched: Shape, other: Shape) -> Shape:
+    """After `if x.ndim == 2: x = x[None]`, the last two sizes are those of `x`, which is taken to have that many."""
+    whole, count = fold_tail(other), len(batched) - 1
+    if count < 2 or batched[0] != Const(1) or len(whole) != 1 or not _ends_in_whole_input(whole):
+        return ()
+    base = whole[0].parts[0]
+    is_input = batched[1:] == tuple(axis_of(base, i) for i in (*range(count - 1), -1))
+    return tuple(axis_of(base, i) for i in range(-count, 0)) if is_input else ()
 
 
 def _same_axes(left: Shape, right: Shape) -> bool:

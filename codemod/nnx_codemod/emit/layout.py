@@ -75,12 +75,20 @@ def folded(statements: list[Statement]) -> list[Statement]:
 
 def _under_same_test(branch: Statement, statement: Statement) -> str | None:
     """`n = a if test else n`, right after `if test:`, as that branch's last line."""
-    if not branch.code.startswith("if ") or statement.body is not None or statement.above or statement.comment:
+    if (
+        not branch.code.startswith("if ")
+        or statement.body is not None
+        or statement.above
+        or statement.comment
+    ):
         return None
     test = branch.code[3:-1]
     match = re.fullmatch(rf"(\w+) = ((?:(?! if |lambda ).)+) if {re.escape(test)} else \1", statement.code)
     words = "|".join(re.findall(r"\w+", test)) or "$^"
-    changes = (re.match(rf"(for )?[\w., ]*\b({words})\b[\w., ]*?( \S*= | in |\.\w+\()", code) for code in flattened(branch.body or []))
+    changes = (
+        re.match(rf"(for )?[\w., ]*\b({words})\b[\w., ]*?( \S*= | in |\.\w+\()", code)
+        for code in flattened(branch.body or [])
+    )
     return f"{match[1]} = {match[2]}" if match and not any(changes) else None
 
 

@@ -7,7 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from nnx_codemod.analysis.geometry import is_integer, unknown_shape
-from nnx_codemod.analysis.interpreter import access, calls, dtypes, field_functions, loops, names, probes
+from nnx_codemod.analysis.interpreter import (
+    access,
+    calls,
+    conv_layouts,
+    dtypes,
+    field_functions,
+    loops,
+    names,
+    probes,
+)
 from nnx_codemod.analysis.interpreter.assignment import assign
 from nnx_codemod.analysis.interpreter.branches import branch, given, narrowed, over, truth
 from nnx_codemod.analysis.interpreter.quoting import argument, composed, literal, quoted_code
@@ -90,6 +99,7 @@ def _unusual(m: Machine, node: ast.expr) -> Value:
 def _call(m: Machine, node: ast.Call) -> Value:
     count = len(m.found.field_calls)
     value = calls.call(m, node)
+    value = conv_layouts.as_layouts(m, node, value) or value
     if len(m.found.field_calls) == count + 1 and value == m.found.field_calls[-1].result:
         value = field_functions.result_of_last_call(m, node) or value
     return value

@@ -5,6 +5,8 @@ A size that a rule claims is right for every rank that the code could run with, 
 - an input that is used as an array has an axis, and `shape[:2]` or `ndim - 2` lies within the rank;
 - an axis from 2 on is the last if it would hold the channels of a convolution with one batch axis, or if it is cut
   into `n` parts and the last size is written as a multiple of `n` (both with a note);
+- an input that gets a batch axis if it has `n` axes never has fewer;
+- an axis is not the last in a concatenation with an optional input whose stand-in has more axes;
 - sizes that meet in a sum are equal unless one is a literal 1;
 - in broadcasting, a known size wins over an unknown one.
 Any other size is `Unknown`.
@@ -49,6 +51,7 @@ FAMILIES = {
     "fft": "numpy.fft jax.numpy.fft",
     "nn": "jax.nn flax.linen flax.nnx flax.linen.activation flax.linen.attention flax.linen.pooling "
     "flax.linen.spmd flax.linen.partitioning",
+    "dtypes": "flax.linen.dtypes flax.nnx.nn.dtypes",
     "lax": "jax.lax",
     "random": "jax.random",
     "special": "jax.scipy.special",

@@ -16,7 +16,7 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     integer,
 )
-from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape, options
+from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape, holds, options
 from nnx_codemod.rules.arrays.call import Call, Rule, is_none, rule
 
 _MATH = (
@@ -77,6 +77,14 @@ def same_shapes(tree: Value) -> Value:
 def unchanged_tree(call: Call) -> Value | None:
     tree = call.get(0, "x")
     return tree and same_shapes(tree)
+
+
+@rule(dtypes="promote_dtype")
+def _promote_dtype(call: Call) -> Value | None:
+    if len(call.args) < 2 or any(isinstance(arg, Seq) for arg in call.args):
+        return None  # NNX's form, or `*args`
+    others = (Opaque() if holds(arg, Input) else same_shapes(arg) for arg in call.args[1:])  # perhaps `None`
+    return Seq((Array(call.shape()), *others), "list")
 
 
 @rule(method="copy")

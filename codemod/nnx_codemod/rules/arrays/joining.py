@@ -23,7 +23,7 @@ from nnx_codemod.analysis.symbols import (
     integer,
     walk,
 )
-from nnx_codemod.analysis.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size
+from nnx_codemod.analysis.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size, options
 from nnx_codemod.rules.arrays.axes import inserted, removed
 from nnx_codemod.rules.arrays.call import Call, array, axis_in, is_none, items, rule
 from nnx_codemod.rules.arrays.indexing import Slice, sliced
@@ -33,9 +33,11 @@ _MOST_PARTS = 64
 
 def best(sizes: list[Sym]) -> Sym:
     """Of sizes that must be equal, the one that asks least of `__init__`."""
-    return min(
-        sizes, key=lambda size: (is_unknown(size), any(isinstance(part, Query) for part in leaves(size)))
-    )
+
+    def cost(size: Sym) -> tuple[bool, int]:
+        return is_unknown(size), len({part for part in leaves(size) if isinstance(part, Query)})
+
+    return min(sizes, key=cost)
 
 
 def _same_rank(geometry: Geometry, shapes: list[Shape]) -> list[Shape]:
@@ -142,6 +144,13 @@ def stacked(geometry: Geometry, parts: Seq, axis: int | None) -> Shape | None:
     return inserted(geometry, shape, axis, count)
 
 
+def _has_default_beyond(geometry: Geometry, parts: Seq, axis: int | None) -> bool:
+    """Whether an optional input is joined in, whose stand-in has more axes after this one."""
+    defaults = (arm for item in parts.items if isinstance(item, Choice) for arm in options(item))
+    ranks = (rank(geometry.of(arm)) or 0 for arm in defaults if isinstance(arm, Array))
+    return axis is not None and any(0 <= axis < count - 1 for count in ranks)
+
+
 @rule(numpy="concatenate concat", lax="concatenate")
 def _concatenate(call: Call) -> Value:
     given = call.get(1, "axis", "dimension")
@@ -149,8 +158,16 @@ def _concatenate(call: Call) -> Value:
     def join(parts: Seq) -> Shape | None:
         axis = 0 if given is None else axis_in(_member_shapes(call.geometry, parts)[0], given)
         # Code that leaves the axis out is often written for vectors.
-        return concatenated(call.geometry, parts, axis, assume_inner=given is not None and axis == 0)
+        is_inner = given is not None and (axis == 0 or _has_default_beyond(call.geometry, parts, axis))
+        return concatenated(call.geometry, parts, axis, assume_inner=is_inner)
 
+    if (
+        isinstance(stack := call.get(0, "arrays"), Array)
+        and (axis := integer(given)) is not None
+        and axis < 0
+    ):
+        count, shape = call.geometry.dim(stack.shape, 0), removed(call.geometry, call.shape(), [0])
+        return array(shape and call.geometry.changed(shape, axis, lambda n: arithmetic.multiply(count, n)))
     return Array(_over_lists(call.geometry, call.get(0, "arrays", "operands"), join))
 
 
