@@ -174,7 +174,7 @@ def _stage(m: Interpreter) -> Staged:
         for sym in step.reads
         for fact in input_facts(sym)
     ]
-    staged.sizes = SizeArguments(m, facts)
+    staged.sizes = SizeArguments(m, [*facts, *m.context.shared_sizes(m.cls)])
     for site in layers:
         for sight, use in staged.sites[site]:
             for name in set(use.sizes) & set(site.sizes):
