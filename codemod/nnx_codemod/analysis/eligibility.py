@@ -8,6 +8,7 @@ import itertools
 from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.lifted_syntax import is_lifted_call
 from nnx_codemod.analysis.problems import Unsupported, quoted
+from nnx_codemod.analysis.registries import registration
 from nnx_codemod.analysis.scanned_methods import jitted, rematerialised, scanned
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
@@ -70,7 +71,7 @@ def _check_module(cls: ModuleClass) -> None:
         if keyword.arg != "kw_only" and not ast.unparse(keyword.value).endswith("ABCMeta"):
             raise Unsupported("changed-from-outside", f"it is made with `{keyword.arg}=`", node, file)
     for decorator, name in zip(node.decorator_list, cls.decorators(node)):
-        if name not in _HARMLESS_CLASS_DECORATORS:
+        if name not in _HARMLESS_CLASS_DECORATORS and not registration(cls):
             message = f"its decorator {quoted(decorator)} may rely on Linen's dataclass"
             raise Unsupported("changed-from-outside", message, decorator, file)
     if node.body[0].lineno == node.lineno and not isinstance(node.body[0], ast.Pass | ast.Expr):

@@ -9,6 +9,7 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
 from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.registries import registration
 from nnx_codemod.analysis.scanned_methods import ScannedMethod, jitted, rematerialised, scanned
 from nnx_codemod.analysis.site import Member
 from nnx_codemod.analysis.staging import Staged
@@ -64,6 +65,8 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
             facts,
             removed,
         )
+        if decorator := registration(cls):
+            _write_registration(cls, decorator, output)
     return editor.helpers
 
 
@@ -228,6 +231,18 @@ def _write_class(
             end,
             "\n" + "\n".join(lines_of([Statement(code) for code in facts], formatter, indent)) + "\n",
         )
+
+
+def _write_registration(cls: ModuleClass, decorator: ast.expr, output: FileOutput) -> None:
+    """Whoever takes the class from the registry expects a Linen one, so the decorator gets the adapter."""
+    file, indent = cls.file, cls.file.indent(cls.node)
+    start, stop = file.line_starts[decorator.lineno - 1], file.line_starts[decorator.end_lineno or 0]
+    comments = "".join(f"  {comment}" for comment in file.comments_between(file.span(decorator)[1], stop))
+    code = output.formatter.statement(f"{file.source(decorator)}({output.adapter}.of({cls.name}))", indent)
+    end = file.line_starts[_last_line(cls.node, file)]
+    output.edits.replace_span(start, stop, "", outermost=True)
+    gap = "\n" if indent else "\n\n"
+    output.edits.replace_span(end, end, f"{gap}{output.formatter.indented(code, indent)}{comments}\n")
 
 
 def _write_scan(scan: ScannedMethod, output: FileOutput) -> None:
