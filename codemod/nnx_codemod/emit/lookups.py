@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -15,7 +14,7 @@ from nnx_codemod.analysis.values import Function, Impossible
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.output import Outputs
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
-from nnx_codemod.emit.slots import Slot, Slots, is_inline, is_unconditional
+from nnx_codemod.emit.slots import Slot, Slots, claim_name, is_inline, is_unconditional
 from nnx_codemod.project.file import FUNCTIONS, File
 from nnx_codemod.project.nodes import descendants
 
@@ -67,11 +66,7 @@ class Lookups:
             self._names[function] = {
                 getattr(n, "id", None) or getattr(n, "arg", "") for n in descendants(function)
             }
-        taken = self._names[function]
-        numbered = (f"{wishes[-1]}_{n}" for n in itertools.count(2))
-        name = next(wish for wish in itertools.chain(wishes, numbered) if wish not in taken)
-        taken.add(name)
-        return name
+        return claim_name(self._names[function], *wishes)
 
     def plan_loops(self) -> None:
         """Where a loop's variables only served to build layers, let it run through those layers."""
@@ -207,8 +202,7 @@ class Lookups:
                 for n in descendants(f.node)
             }
             taken |= {name for (call, _), name in self._shared.items() if call is frame.call}
-            names = itertools.chain([wish], (f"{wish}{n}" for n in itertools.count(2)))
-            self._shared[frame.call, slot.name] = next(name for name in names if name not in taken)
+            self._shared[frame.call, slot.name] = claim_name(taken, wish)
         name = self._shared[frame.call, slot.name]
         for function in functions:
             self.parameters[function.node][name] = name

@@ -63,6 +63,14 @@ def identifier(text: str) -> str:
     return name if name[:1].isalpha() and not keyword.iskeyword(name) else ""
 
 
+def claim_name(taken: set[str], *wishes: str) -> str:
+    """The first wish that is free, or else the last one with a number."""
+    numbered = (f"{wishes[-1]}_{n}" for n in itertools.count(2))
+    name = next(wish for wish in itertools.chain(wishes, numbered) if wish and wish not in taken)
+    taken.add(name)
+    return name
+
+
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
@@ -138,10 +146,7 @@ class Slots:
         return sorted(staged.sites, key=lambda site: position.get(site.step, len(position)))
 
     def claim(self, *wishes: str) -> str:
-        numbered = (f"{wishes[-1]}_{n}" for n in itertools.count(2))
-        name = next(wish for wish in itertools.chain(wishes, numbered) if wish and wish not in self._taken)
-        self._taken.add(name)
-        return name
+        return claim_name(self._taken, *wishes)
 
     def name_record(self, slot: Slot) -> str:
         """The attribute in which `__init__` keeps Linen's names for a slot."""
