@@ -71,12 +71,11 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
 
 
 def _check_linen_subclasses(family: list[Staged]) -> None:
-    """Such a subclass calls the children itself, so the adapter sees no call that would give sizes or flags."""
-    for staged in family:
-        cls, is_plain = staged.cls, not (
-            staged.sizes.arguments or staged.m.factory_fields or staged.summary.call_fields
-        )
-        if cls.linen_subclasses and not is_plain:
+    """Such a subclass calls the children itself, with Linen's arguments, and gives the adapter no sizes."""
+    for staged in (staged for staged in family if staged.cls.linen_subclasses):
+        cls = staged.cls
+        calls_differ = any(site.rule and not site.lazy and not site.rule.is_plain for site in staged.sites)
+        if calls_differ or staged.sizes.arguments or staged.m.factory_fields or staged.summary.call_fields:
             name = min(subclass.name for subclass in cls.linen_subclasses)
             raise Unsupported(
                 "family", f"it shares code with `{name}`, which stays Linen", cls.node, cls.file
