@@ -148,7 +148,10 @@ def _has_default_beyond(geometry: Geometry, parts: Seq, axis: int | None) -> boo
     """Whether an optional input is joined in, whose stand-in has more axes after this one."""
     defaults = (arm for item in parts.items if isinstance(item, Choice) for arm in options(item))
     ranks = (rank(geometry.of(arm)) or 0 for arm in defaults if isinstance(arm, Array))
-    return axis is not None and any(0 <= axis < count - 1 for count in ranks)
+    if axis is None or not any(0 <= axis < count - 1 for count in ranks):
+        return False
+    geometry.assumed.append("an optional input is taken to have as many axes as its stand-in")
+    return True
 
 
 @rule(numpy="concatenate concat", lax="concatenate")
