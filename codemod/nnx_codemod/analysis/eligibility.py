@@ -6,10 +6,10 @@ import ast
 import itertools
 
 from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
+from nnx_codemod.analysis.lifted_methods import jitted, rematerialised, scanned
 from nnx_codemod.analysis.lifted_syntax import is_lifted_call
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.registries import registration
-from nnx_codemod.analysis.scanned_methods import jitted, rematerialised, scanned
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
 from nnx_codemod.project.nodes import descendants

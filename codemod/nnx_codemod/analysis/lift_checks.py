@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.lifted_methods import jitted, rematerialised, scanned
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.scanned_methods import jitted, rematerialised, scanned
 from nnx_codemod.analysis.symbols import Library
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import LIFTS, linen_name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nnx_codemod.analysis.interpreter.lifts import VMAP
-from nnx_codemod.analysis.scanned_methods import jitted_call
+from nnx_codemod.analysis.lifted_methods import jitted_call
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Summary

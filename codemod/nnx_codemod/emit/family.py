@@ -8,9 +8,9 @@ import re
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
+from nnx_codemod.analysis.lifted_methods import ScannedMethod, jitted, rematerialised, scanned
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.registries import registration
-from nnx_codemod.analysis.scanned_methods import ScannedMethod, jitted, rematerialised, scanned
 from nnx_codemod.analysis.site import Member
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import constant
@@ -18,8 +18,9 @@ from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
 from nnx_codemod.emit.layout import Statement, lines_of, unformatted
 from nnx_codemod.emit.methods import SETUP_METHODS, MethodEditor
-from nnx_codemod.emit.migration_data import MigrationData, sites_that_need_slots
+from nnx_codemod.emit.migration_data import MigrationData
 from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.emit.places import sites_that_need_slots
 from nnx_codemod.emit.properties import comments_in
 from nnx_codemod.emit.slots import Slots
 from nnx_codemod.project.file import File, is_docstring

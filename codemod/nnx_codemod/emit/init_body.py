@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from nnx_codemod.analysis.dependencies import settled, written
-from nnx_codemod.analysis.interpreter.module_api import stream
+from nnx_codemod.analysis.interpreter.quoting import stream
 from nnx_codemod.analysis.linen_order import name_code
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.program import Assign, Block, Carry, If, Line, Loop, Step, With, owners

@@ -16,8 +16,8 @@ from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import ATOM, Sym, walk
-from nnx_codemod.analysis.values import Each, Seq, Weight, holds, members, options
 from nnx_codemod.analysis.variable_code import variable_type
+from nnx_codemod.emit.attribute_reads import new_read
 from nnx_codemod.emit.code import PRECEDENCE, Renderer
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.lookups import Lookups
@@ -341,7 +341,7 @@ class MethodEditor:
                 properties,
                 output,
                 lambda node: (
-                    readers.get(node) if isinstance(node, ast.Call) else _new_read(node, related, output)
+                    readers.get(node) if isinstance(node, ast.Call) else new_read(node, related, output)
                 ),
             )
 
@@ -357,7 +357,7 @@ class MethodEditor:
                 node.attr in staged.summary.call_fields for staged in related
             ):
                 output.edits.replace(node, node.attr)
-            elif code := _new_read(node, related, output):
+            elif code := new_read(node, related, output):
                 output.edits.replace(node, code)
 
     def _remove_statements(self, function: ast.AST, file: File) -> None:
@@ -392,46 +392,6 @@ class MethodEditor:
 
 def _is_bound(method: ast.FunctionDef, cls: ModuleClass) -> bool:
     return not is_functional(method) and not {"staticmethod", "classmethod"} & set(cls.decorators(method))
-
-
-def _new_read(node: ast.Attribute, related: list[Staged], output: FileOutput) -> str | None:
-    if stored_name(node.attr) != node.attr and any(node.attr in staged.cls.fields for staged in related):
-        return f"self.{stored_name(node.attr)}"
-    return _weight_read(node, related, output)
-
-
-def _weight_read(node: ast.Attribute, related: list[Staged], output: FileOutput) -> str | None:
-    """A parameter from `setup` is an `nnx.Param` now, which has to be unwrapped."""
-    values = [
-        value
-        for staged in related
-        if (value := staged.m.attributes.get(f"self.{node.attr}")) and holds(value, Weight)
-    ]
-    file = output.file
-    parent, code = file.parent(node), f"self.{node.attr}"
-    if not values or (isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot)):
-        return None
-    seen = [value for staged in related for value in staged.m.found.weight_reads.get(node, ())]
-    kinds = [option for value in seen or values for option in options(value)]
-    if len({type(kind) for kind in kinds if holds(kind, Weight)}) > 1:
-        raise Unsupported("unusual-code", f"`{code}` may be one parameter or several", node, file)
-    if not any(holds(kind, Weight) for kind in kinds):
-        return None
-    readers = (part.site.reader for kind in kinds for part in members(kind) if isinstance(part, Weight))
-    reader = min(readers)  # `get_value` suits any value
-    if any(isinstance(kind, Seq) and kind.kind != "dict" for kind in kinds):
-        if not all(isinstance(m, Weight | Each) or m is kind for kind in kinds for m in members(kind)):
-            raise Unsupported("unusual-code", f"`{code}` mixes parameters with other things", node, file)
-        return f"[weight{reader} for weight in {code}]"
-    if any(holds(kind, Weight) and not isinstance(kind, Weight) for kind in kinds):
-        return f"{{name: weight{reader} for name, weight in {code}.items()}}"
-    if isinstance(parent, ast.Subscript) and parent.value is node:
-        return None
-    return (
-        code + reader
-        if all(isinstance(kind, Weight) for kind in kinds)
-        else f"({code}{reader} if isinstance({code}, {output.imports.spell('flax.nnx.Param')}) else {code})"
-    )
 
 
 def _agreed(tables: Iterable[dict[K, tuple[V, File]]], key: Callable[[V], object]) -> dict[K, tuple[V, File]]:

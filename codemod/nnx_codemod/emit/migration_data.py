@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import ast
-import itertools
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from nnx_codemod.analysis import lifting, linen_order
 from nnx_codemod.analysis.interpreter.lifts import SCAN
+from nnx_codemod.analysis.lifted_methods import jitted_call
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.program import Loop
-from nnx_codemod.analysis.scanned_methods import jitted_call
 from nnx_codemod.analysis.site import Level, Member, Site
 from nnx_codemod.analysis.size_arguments import describe
 from nnx_codemod.analysis.staging import Staged
@@ -21,125 +18,25 @@ from nnx_codemod.analysis.symbols import (
     Query,
     Sym,
     Unknown,
-    Value,
     Var,
     all_of,
     cond,
     expanded,
-    negated,
     unalias,
     walk,
 )
-from nnx_codemod.analysis.values import Choice, Each, Layer, Map, Seq, Variable, Weight
 from nnx_codemod.emit.code import Rendered, Renderer
 from nnx_codemod.emit.output import FileOutput
-from nnx_codemod.emit.slots import Slots, is_inline
+from nnx_codemod.emit.places import Item, Place, held_by, is_plain_sequence, place_key, places
+from nnx_codemod.emit.slots import Slots
 from nnx_codemod.rules.linen_names import stored_name
 
 _LETTERS = "ijklmnpqrs"
 
 
-@dataclass(frozen=True)
-class Item:
-    """A step into a container: one of its items for each iteration of `loop`, or just some item if that is `None`."""
-
-    loop: object
-
-
-Place = tuple[str | Item, ...]
-
-
-def places(value: Value, place: Place = ()) -> Iterator[tuple[Place, Site]]:
-    """Where in a value each layer or variable is, leaving out what layers hold."""
-    if isinstance(value, Layer | Weight | Variable) and not getattr(value, "path", ()):
-        yield place, value.site.real
-    elif isinstance(value, Choice):
-        yield from itertools.chain(places(value.then, place), places(value.otherwise, place))
-    elif isinstance(value, Map):
-        for key, held in value.entries:
-            yield from places(held, (*place, f"[{key!r}]"))
-    elif isinstance(value, Seq):
-        loops = _loops_that_fill(value)
-        for position, item in enumerate(value.items):
-            while isinstance(item, Each):
-                item = item.item
-            yield from places(item, (*place, f"[{position}]" if value.is_fixed else Item(loops)))
-
-
-def _loops_that_fill(value: Seq) -> frozenset[Loop] | None:
-    """If item `n` comes from iteration `n` of a loop: that loop, and those that do so in other configurations."""
-    loops, guards = set(), []
-    for item in value.items if value.kind != "dict" else ():
-        tests = set()
-        while isinstance(item, Each) and item.loop is None and item.guard:
-            tests.add(item.guard)
-            item = item.item
-        if not isinstance(item, Each) or item.loop is None or item.guard or isinstance(item.item, Each):
-            return None
-        loops.add(item.loop.final)
-        guards.append(tests)
-    is_exclusive = all(
-        first & set(map(negated, second)) for first, second in itertools.combinations(guards, 2)
-    )
-    return frozenset(loops) if loops and is_exclusive else None
-
-
-def _key(place: Place, letters: Iterable[str]) -> str:
-    unused = iter(letters)
-    return "".join(step if isinstance(step, str) else f"[{next(unused)}]" for step in place)
-
-
 def _loop_key(level: Level) -> object:
     """A loop in a helper is another loop for each call of the helper."""
     return level.node, level.frame
-
-
-def held_by(site: Site) -> Iterator[tuple[Place, Site]]:
-    for name, given in site.fields.items():
-        attribute = site.rule.holds.get(name, name) if site.rule else stored_name(name)
-        yield from (
-            (p, inner) for p, inner in places(given.value, (f".{attribute}",)) if inner.holder is site
-        )
-
-
-def sites_that_need_slots(staged: Staged) -> set[Site]:
-    """A layer that is built as an argument needs no attribute if its place in the receiver can be named."""
-    inline: set[Site] = set()
-    for holder in staged.sites:
-        held = [(place, site) for place, site in held_by(holder) if is_inline(site)]
-        if _is_plain_sequence(holder):
-            inline.update(site for _, site in held)
-        else:
-            inline.update(
-                site
-                for place, site in held
-                if all(isinstance(step, str) for step in place) and linen_order.has_closed_name(site)
-            )
-    return {site for site in staged.sites if site not in inline or site.stacked_by}
-
-
-def _is_plain_sequence(holder: Site) -> bool:
-    """Whether it is a Sequential whose layers Linen numbered in the order in which they stand."""
-    held = [site for _, site in held_by(holder)]
-    simple = all(
-        is_inline(s)
-        and s.name is None
-        and not s.lifts
-        and not list(held_by(s))
-        and "Attention" not in s.label
-        and "Optimized" not in s.label
-        for s in held
-    )
-    everything = (
-        [site for _, site in places(holder.fields["layers"].value)] if "layers" in holder.fields else []
-    )
-    return (
-        holder.label == "Sequential"
-        and holder.rule is not None
-        and len(held) > 1
-        and simple
-        and everything == held
-    )
 
 
 class _NameRenderer(Renderer):
@@ -211,7 +108,7 @@ class MigrationData:
         if site in self.slots.of:
             return (self.slots.of[site].name, *(Item(_loop_key(level)) for level in site.levels))
         assert site.holder is not None
-        if _is_plain_sequence(site.holder):
+        if is_plain_sequence(site.holder):
             return (*self._place(site.holder), ".layers", Item(site.holder))
         return (
             *self._place(site.holder),
@@ -240,7 +137,7 @@ class MigrationData:
                 current.append(
                     previous[depth] if is_same else (item.loop, next(c for c in _LETTERS if c not in avoid))
                 )
-            key = _key(place, [letter for _, letter in current])
+            key = place_key(place, [letter for _, letter in current])
             value = self._value(key, sites, current)
             default = key + "".join(f"_{{{letter}}}" for _, letter in current)
             if value != self.string(re.sub(r"\[\w\]", "", default)) or "." in key:
@@ -331,9 +228,13 @@ class MigrationData:
             if (slot := self.slots.of.get(site)) and not site.is_dead
         ]
         named = [
-            *((site, _key(self._place(site), _LETTERS)) for site, _ in compact if lifting.mapping_lift(site)),
             *(
-                (site, _key(place, _LETTERS))
+                (site, place_key(self._place(site), _LETTERS))
+                for site, _ in compact
+                if lifting.mapping_lift(site)
+            ),
+            *(
+                (site, place_key(place, _LETTERS))
                 for site, place in self._setup_places.items()
                 if lifting.mapping_lift(site)
             ),

@@ -1,6 +1,7 @@
 """A small convolutional classifier."""
 
 from collections.abc import Sequence
+import math
 
 import jax
 import jax.numpy as jnp
@@ -47,8 +48,7 @@ class CNN(nnx.Module):
             self.conv_blocks.append(conv_block)
             x = jax.eval_shape(lambda x: nnx.clone(conv_block)(x, False), x)
             features = width
-        x = jax.eval_shape(lambda x: x.reshape((x.shape[0], -1)), x)
-        self.hidden = nnx.Linear(x.shape[-1], 32, rngs=rngs)
+        self.hidden = nnx.Linear(math.prod(x.shape[1:]), 32, rngs=rngs)
         self.dropout = nnx.Dropout(dropout_rate, rngs=rngs)
         self.head = nnx.Linear(32, num_classes, rngs=rngs)
 

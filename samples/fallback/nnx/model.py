@@ -22,7 +22,7 @@ class SensorNet(nnx.Module):
         self.features = features
         self.local = LinenToNNX(nn.ConvLocal(features, kernel_size=(3,)), rngs=rngs)
         self.data_scale = LinenToNNX(DataScale(), rngs=rngs)
-        self.mix = LinenToNNX(nn.Dense(features), rngs=rngs)
+        self.mix = nnx.Linear(features, features, rngs=rngs)
         self.head = nnx.Linear(features, 1, rngs=rngs)
 
     def __call__(self, x):

@@ -12,8 +12,8 @@ from nnx_codemod.analysis.interpreter.branches import join
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.sequences import holds_module_class
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine
+from nnx_codemod.analysis.lifted_methods import scanned
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Cond, Input, Value
 from nnx_codemod.analysis.values import (

@@ -11,8 +11,8 @@ from nnx_codemod.analysis.interpreter.lift_options import SHARING_OPTIONS, shari
 from nnx_codemod.analysis.interpreter.lifted_bodies import Body
 from nnx_codemod.analysis.interpreter.sequences import unpacked
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.lifted_methods import keeps_static_defaults
 from nnx_codemod.analysis.post_init import changed_fields
-from nnx_codemod.analysis.scanned_methods import keeps_static_defaults
 from nnx_codemod.analysis.site import Source
 from nnx_codemod.analysis.symbols import (
     NONE,

@@ -10,7 +10,7 @@ from nnx_codemod.analysis.interpreter import functions
 from nnx_codemod.analysis.interpreter.carries import changes_in
 from nnx_codemod.analysis.interpreter.sequences import unpacked
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
-from nnx_codemod.analysis.scanned_methods import ScannedMethod
+from nnx_codemod.analysis.lifted_methods import ScannedMethod
 from nnx_codemod.analysis.site import Site, Use
 from nnx_codemod.analysis.symbols import NONE, Const, Input, Sym, Unknown, Value, constant, integer
 from nnx_codemod.analysis.values import (

@@ -14,7 +14,6 @@ from nnx_codemod.analysis.interpreter.quoting import (
     argument,
     key_for_initializer,
     quoted_code,
-    stream,
     variable_name,
 )
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -60,7 +59,6 @@ from nnx_codemod.project.index import Package
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import MODULE_API
 
-__all__ = ["stream"]  # for emit/init_body.py
 #: Stands for one level of indentation in an edit of several lines.
 INDENT = "\x01"
 

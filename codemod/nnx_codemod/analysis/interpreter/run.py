@@ -12,9 +12,9 @@ from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.interpreter import calls, expressions, functions, lifts, probes, statements
 from nnx_codemod.analysis.interpreter.shared_parameters import SameSizes, share_parameters
 from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
+from nnx_codemod.analysis.lifted_methods import scanned
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.program import Line
-from nnx_codemod.analysis.scanned_methods import scanned
 from nnx_codemod.analysis.stored_data import declared_sizes
 from nnx_codemod.analysis.symbols import NONE, RNGS, SELF, Const, Field, Input, Query, Sym, Value, Var, text
 from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self, Seq, as_sequence
