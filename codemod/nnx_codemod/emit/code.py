@@ -56,7 +56,7 @@ _FUNCTIONS = {"prod": "math.prod", "result_type": "jax.numpy.result_type"}
 _PREFIXES = {"not": "not ", "neg": "-", "pos": "+", "~": "~"}
 _OPENS = re.compile(r"([(\[{,:]|[^=!<>]=|^=|\breturn|\braise)(\s|#[^\n]*\n)*$")
 _ADAPTS = re.compile(r"\bNNXToLinen(\.of)?\(\s*$")
-_CLOSES = re.compile(r"\s*([)\]},#]|$|for\s)|[ \t]*\n|: ")
+_CLOSES = re.compile(r"\s*([)\]},#]|$|for\s)|[ \t]*\n|:")
 
 _LOOSE_NODES = (ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.UnaryOp, ast.Lambda)
 

@@ -66,11 +66,21 @@ def folded(statements: list[Statement]) -> list[Statement]:
             and (code := _stored(previous.code, statement.code, statements[position + 1 :]))
         ):
             result[-1] = Statement(code, previous.above + statement.above, statement.comment)
+        elif previous and not statement.above and (code := _first_item(previous.code, statement.code)):
+            result[-1] = Statement(code, previous.above, previous.comment + statement.comment)
         elif previous and previous.body and (code := _under_same_test(previous, statement)):
             previous.body.append(Statement(code))
         else:
             result.append(statement)
     return result
+
+
+def _first_item(first: str, second: str) -> str | None:
+    """`xs = []` and then `xs.append(x)` as one statement."""
+    name, _, value = first.partition(" = ")
+    item = second.removeprefix(f"{name}.append(")
+    is_plain = value == "[]" and item != second and re.fullmatch(r"[\w.]+\)", item) and name not in item
+    return f"{name} = [{item[:-1]}]" if is_plain else None
 
 
 def _under_same_test(branch: Statement, statement: Statement) -> str | None:

@@ -67,7 +67,10 @@ def _unchanged_default(m: Machine, name: str) -> Any:
 def _refuse_other_values(m: Machine, assumed: dict[str, Any], node: ast.Call) -> None:
     names = ", ".join(f"`{name}`" for name in assumed)
     m.note("fixed-option", f"nothing sets {names}, and the constructor now takes only the default", node)
-    check = If(any_of(*(Op("!=", (Field(name), _code(value))) for name, value in assumed.items())))
+    tests = (
+        Op("!=", (Field(name), _code(value))) if value else Field(name) for name, value in assumed.items()
+    )
+    check = If(any_of(*tests))
     message = Const("The options of the transform are fixed." if len(assumed) > 1 else f"{names} is fixed.")
     check.then.add(Line(text("raise NotImplementedError(", message, ")"), is_raise=True, keep=True))
     m.program.add(check, 0)
