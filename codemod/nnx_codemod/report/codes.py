@@ -83,7 +83,7 @@ CODES: dict[str, Code] = {
         "The transform has no NNX form, or what runs under it would get other keys, state or traced arguments there.",
         "Move the function's body into a module class and lift that, or port the class by hand.",
     ),
-    "raw-transform": Code(
+    "raw-vmap": Code(
         "`jax.vmap` closes over a module that a call changes",
         "NNX can only draw a key or update state in a module that is passed to its own `vmap`.",
         "Map the layer itself, a method, or a function that reaches its layers through `self`.",

@@ -59,7 +59,7 @@ def _rewrite(m: Machine, vmap: Transformed, arguments: Arguments, node: ast.Call
     parts = _function_and_module(m, vmap, count)
     is_plain = len(in_axes) == count and not arguments.keywords and not arguments.is_open
     if parts is None or not is_plain or {*options} - {"out_axes", "axis_name", "axis_size"}:
-        m.refuse("raw-transform", "`jax.vmap` closes over a module that draws keys or has state", vmap.node)
+        m.refuse("raw-vmap", "`jax.vmap` closes over a module that draws keys or has state", vmap.node)
     kept = {key: Source(each.node) for key, each in options.items() if each.node}
     mapped = call(Library("flax.nnx.vmap"), parts[0], in_axes=Op("tuple", (NONE, *in_axes)), **kept)
     m.found.runs_transforms = True
