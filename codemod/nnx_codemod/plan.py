@@ -14,6 +14,7 @@ from nnx_codemod.project.skips import named_classes
 from nnx_codemod.project.sources import Sources
 from nnx_codemod.report.model import ClassId, ClassReport, Outcome, Reason
 from nnx_codemod.report.run import is_converted
+from nnx_codemod.rules.layers import EXTENSIBLE
 
 Graph = Mapping[ClassId, Sequence[ClassId]]
 
@@ -61,12 +62,12 @@ def make_plan(classes: Iterable[ClassReport], step_size: int, done: int = 0) -> 
 
 
 def count_nnx_classes(sources: Sources, targets: Collection[Path] | None) -> int:
-    index = Index(sources)
+    index, modules = Index(sources), {"flax.nnx.Module", *(rule.twin for rule in EXTENSIBLE.values())}
 
     def is_nnx(node: ast.ClassDef, file: File, seen: frozenset[ast.ClassDef]) -> bool:
         for base in node.bases:
             target = index.resolve(base.value if isinstance(base, ast.Subscript) else base, file)
-            if isinstance(target, External) and target.name == "flax.nnx.Module":
+            if isinstance(target, External) and target.name in modules:
                 return True
             if not isinstance(target, Definition) or target.node in seen:
                 continue

@@ -21,6 +21,15 @@ _LINEN_CLASS_NAMES: dict[type, str] = {
     nnx.LinearGeneral: "DenseGeneral",
     nnx.MultiHeadAttention: "MultiHeadDotProductAttention",
 }
+#: The layers that a converted class may extend, with the leading arguments of their constructors.
+_EXTENSIBLE: dict[type, tuple[str, ...]] = {
+    nnx.Linear: ("in_features", "out_features"),
+    nnx.Embed: ("num_embeddings", "features"),
+    **dict.fromkeys((nnx.Conv, nnx.ConvTranspose), ("in_features", "out_features", "kernel_size")),
+    **dict.fromkeys(
+        (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm), ("num_features",)
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +46,8 @@ class MigrationData:
     lifts: Mapping[str, str]
     stacks: Mapping[str, str | int]
     jit: Mapping[str, Mapping[str, Any]]
-    is_layer: bool  # one of Flax's or of this package's
+    is_layer: bool  # one of Flax's or of this package's, or built like one that it extends
+    extends: str  # Linen's name for that layer
     linen_class_name: str
 
     @property
@@ -86,6 +96,15 @@ def _default_sizes(
     }
 
 
+def _extended_layer(cls: type, owner: type, parameters: Mapping[str, inspect.Parameter]) -> type | None:
+    layer = next((base for base in _EXTENSIBLE if issubclass(cls, base)), None)
+    if layer is None or is_library_class(cls):
+        return None
+    leading = tuple(name for name, p in parameters.items() if p.kind is not p.KEYWORD_ONLY)
+    passes_on = inspect.getfullargspec(vars(owner)["__init__"]).varkw and leading == _EXTENSIBLE[layer]
+    return layer if owner is layer or passes_on else None
+
+
 def migration_data(cls: type) -> MigrationData:
     return _read(cls)
 
@@ -105,7 +124,10 @@ def _read(cls: type) -> MigrationData:
         if issubclass(cls, base):
             declared.update({key: {**fact, **declared.get(key, {})} for key, fact in facts.items()})
     parameters = _parameters(owners)
-    sizes = declared.get("linen_sizes")
+    sizes, layer = declared.get("linen_sizes"), _extended_layer(cls, owners[0], parameters)
+    if sizes is None and layer:
+        first = list(inspect.signature(cls.__call__).parameters)[1]
+        sizes = dict.fromkeys(parameters.keys() & {"in_features", "num_features"}, f"{first}.shape[-1]")
     if sizes is None:
         sizes = _default_sizes((*owners[0].__mro__, *cls.__mro__), parameters)
     return MigrationData(
@@ -121,6 +143,7 @@ def _read(cls: type) -> MigrationData:
         lifts=declared.get("linen_lifts", {}),
         stacks=declared.get("linen_stacks", {}),
         jit=declared.get("linen_jit", {}),
-        is_layer=is_library_class(owners[0]),
+        is_layer=is_library_class(owners[0]) or layer is not None,
+        extends=_LINEN_CLASS_NAMES.get(layer, layer.__name__) if layer else "",
         linen_class_name=_LINEN_CLASS_NAMES.get(cls, cls.__name__),
     )

@@ -15,11 +15,13 @@ from nnx_codemod.project.file import File, defaults
 from nnx_codemod.project.index import Definition, External, Index
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId
+from nnx_codemod.rules.layers import EXTENSIBLE
 from nnx_codemod.rules.linen_names import MODULE_CLASSES, linen_name, stored_name
 
 #: In the order in which Linen runs them.
 SETUP_METHODS = ("__post_init__", "setup")
 
+_LAYER_OF_TWIN = {rule.twin: name for name, rule in EXTENSIBLE.items()}
 _COMPACT = re.compile(rb"@[\w.]*compact\b")
 
 
@@ -200,17 +202,16 @@ class ModuleClass:
 
     @cached_property
     def linen_layer(self) -> str:
-        """The layer of Linen's that it extends, if any."""
-        bases = (
-            linen_name(self.index.external_name(base, cls.file))
-            for cls in self.lineage
-            for base in cls.node.bases
-        )
-        return next((name for name in bases if name in MODULE_CLASSES), "")
+        """The layer of Linen's that it extends, or whose twin it does."""
+        bases = (self.index.external_name(base, cls.file) for cls in self.lineage for base in cls.node.bases)
+        names = (_LAYER_OF_TWIN.get(base) or linen_name(base) for base in bases)
+        return next((name for name in names if name in MODULE_CLASSES), "")
 
     @cached_property
     def is_interface(self) -> bool:
         """Whether it only declares methods, so that a subclass can stay Linen on top of its adapter."""
+        if self.linen_layer:
+            return False
         bodies = [
             statement
             for cls in self.lineage
@@ -274,7 +275,7 @@ class Classes:
         elif isinstance(target, External):
             if linen_name(target.name) in ("Module", "RNNCellBase", *MODULE_CLASSES):
                 cls.framework = "linen"
-            elif target.name in ("flax.nnx.Module", "flax.nnx.RNNCellBase"):
+            elif target.name in ("flax.nnx.Module", "flax.nnx.RNNCellBase", *_LAYER_OF_TWIN):
                 cls.framework = "nnx"
         elif isinstance(base, ast.Call) and self.index.external_name(base.func, cls.file).endswith(
             "NNXToLinen.of"

@@ -9,9 +9,11 @@ from dataclasses import replace
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.factories import Refused
+from nnx_codemod.analysis.interpreter.extended_layers import rule_of_subclass
 from nnx_codemod.analysis.interpreter.run import interpret
 from nnx_codemod.analysis.interpreter.shapes_only import read_shapes
 from nnx_codemod.analysis.interpreter.state import Context
+from nnx_codemod.analysis.layer_subclasses import base_rule
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.size_arguments import source_of
 from nnx_codemod.analysis.stored_data import declared_sizes, table
@@ -25,6 +27,11 @@ _LONG = 3
 
 def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
     """So that a later step sees what an all-at-once conversion would."""
+    if base_rule(cls):
+        try:
+            return Summary(cls, layer=rule_of_subclass(interpret(cls, context)))
+        except (Unsupported, Refused):
+            return None
     found = cls.method("__init__")
     if found is None or "rngs" not in [arg.arg for arg in (*found[0].args.args, *found[0].args.kwonlyargs)]:
         return None
@@ -99,6 +106,8 @@ def summarise_linen(cls: ModuleClass, context: Context) -> Summary | None:
         return None
     if reader is None:
         return None
+    if cls.linen_layer:
+        return Summary(cls, layer=layer) if (layer := rule_of_subclass(reader)) else None
     summary = summarise_run(reader, [], lambda size: False)
     return replace(
         summary,

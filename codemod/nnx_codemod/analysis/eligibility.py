@@ -6,6 +6,7 @@ import ast
 import itertools
 
 from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
+from nnx_codemod.analysis.layer_subclasses import base_rule
 from nnx_codemod.analysis.lifted_methods import jitted, rematerialised, scanned
 from nnx_codemod.analysis.lifted_syntax import is_lifted_call
 from nnx_codemod.analysis.problems import Unsupported, quoted
@@ -44,6 +45,9 @@ def is_protocol(cls: ModuleClass) -> bool:
 
 
 def check(cls: ModuleClass) -> None:
+    if cls.linen_layer and cls.bases:
+        message = f"it extends Linen's own `nn.{cls.linen_layer}`, and has a base in the project too"
+        raise Unsupported("linen-base", message, cls.node, cls.file)
     for member in cls.mro:
         if member.framework:
             _check_module(member)
@@ -63,6 +67,8 @@ def _check_module(cls: ModuleClass) -> None:
     for base in node.bases:
         base = base.value if isinstance(base, ast.Subscript) else base
         name = cls.index.external_name(base, file)
+        if base_rule(cls):
+            continue
         if linen_name(name) and name not in _HARMLESS_BASES:
             raise Unsupported("linen-base", f"it extends Linen's own {quoted(base)}", base, file)
         if name not in _HARMLESS_BASES and not isinstance(cls.index.resolve(base, file), Definition):
@@ -100,6 +106,8 @@ def _check_module(cls: ModuleClass) -> None:
 
 def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
     file, decorators = cls.file, cls.decorators(method)
+    if method.name == "param" and base_rule(cls):
+        return
     if method.name in NNX_MODULE_API | MODULE_API or method.name in (
         "__init__",
         "__getattr__",

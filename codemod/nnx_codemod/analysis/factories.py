@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.factory_readers import borrowers
 from nnx_codemod.analysis.flows import Flows, Held
+from nnx_codemod.analysis.layer_subclasses import new_defaults
 from nnx_codemod.analysis.size_arguments import describe, source_of
 from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import FLAG, Factory, Outlet, Summary
@@ -110,9 +111,11 @@ def _bound_keywords(flow: list[Held]) -> list[ast.keyword] | None:
 def _of_classes(
     flow: list[Held], flows: Flows, summary_of: Callable[[ModuleClass], Summary | None]
 ) -> Factory | None:
+    flow, changed = _as_their_bases(flow, flows, summary_of)
     own, layers = [held for held in flow if held.node], [held for held in flow if not held.node]
     if not own:
-        return _of_layers(layers)
+        factory = _of_layers(layers)
+        return factory and replace(factory, bound=factory.bound | changed)
     modules, has_flag = _of_modules(own, flows, summary_of), _has_flag(_bound_keywords(own) or [])
     if modules:
         are_norms = bool(layers or has_flag) and all(map(is_like_a_norm, modules.variants))
@@ -123,6 +126,29 @@ def _of_classes(
         if norms and norms.kind == "norm":
             return replace(norms, rule=ANY_NORM, has_flag=has_flag or norms.has_flag, may_be_own=True)
     return None if layers else modules
+
+
+def _as_their_bases(
+    flow: list[Held], flows: Flows, summary_of: Callable[[ModuleClass], Summary | None]
+) -> tuple[list[Held], set[str]]:
+    """With Flax's layer for each subclass that can stand in for it, and the options that those may change."""
+    found: list[Held] = []
+    changed: set[str] = set()
+    for held in flow:
+        cls = next(iter(_own_classes([held], flows)), None)
+        rule = stand_in_rule(summary_of(cls)) if cls and cls.linen_layer else None
+        if cls and rule:
+            changed |= {*new_defaults(cls, rule), *["strides"] * (rule is not LAYERS[rule.linen])}
+        found.append(replace(held, name=f"flax.linen.{rule.linen}", node=None, file=None) if rule else held)
+    return found, changed
+
+
+def stand_in_rule(summary: Summary | None) -> LayerRule | None:
+    """The rule of a subclass of one of Flax's layers, if its result has the sizes that a receiver expects."""
+    rule = summary.layer if summary else None
+    if summary is None or rule is None or "features" in new_defaults(summary.cls, rule):
+        return None
+    return rule if rule.keeps_width and rule.keeps_shape == LAYERS[rule.linen].keeps_shape else None
 
 
 def _of_unseen_norm(family: list[ModuleClass], name: str) -> Factory | None:
@@ -188,6 +214,8 @@ def _of_modules(
     if any(keyword.arg in (None, "name", "parent") for keyword in keywords):
         return None
     summaries = tuple(summary for cls in dict.fromkeys(classes) if (summary := summary_of(cls)))
+    if any(summary.layer for summary in summaries):
+        return None
     if len(summaries) < len(set(classes)) or len(set(map(size_signature, summaries))) > 1:
         return None
     return Factory("module", variants=summaries) if not any(s.module_fields for s in summaries) else None

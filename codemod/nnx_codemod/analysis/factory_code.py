@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_call_time, leaves
-from nnx_codemod.analysis.factories import Refused, is_like_a_norm, kind_of, size_signature
+from nnx_codemod.analysis.factories import Refused, is_like_a_norm, kind_of, size_signature, stand_in_rule
 from nnx_codemod.analysis.interpreter.construction import factory_field, factory_of
+from nnx_codemod.analysis.interpreter.extended_layers import default_values
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import ClassCode, Site, Use
 from nnx_codemod.analysis.summary import FLAG, Factory, Summary
@@ -70,6 +71,8 @@ def native_factory(m: Machine, value: Value, wanted: Factory) -> Sym:
             raise NoTwin(f"the `{name}` in its `partial` has no NNX form")
         codes[name] = code
     if rule:
+        if isinstance(target, ProjectClass):
+            values = default_values(m, m.flows.classes.get(target.node, target.file), rule) | values
         rule.adjust(codes, values)
     if wanted.kind == "norm" and summaries:
         return _as_norm(m, callee, summaries[0], codes, takes_flag=wanted.has_flag and FLAG in values)
@@ -125,6 +128,9 @@ def _native_class(
         spelling := definition_of(code_of(value) or NONE), ClassCode
     ):
         summary = m.context.summary(spelling.cls, m.cls) if m.context.is_converted(spelling.cls) else None
+        if (rule := stand_in_rule(summary)) and kind_of(rule.linen) == wanted.kind:
+            return spelling.spelling, rule, ()
+        summary = None if summary and summary.layer else summary
         code, variants = spelling.spelling, (summary,) if summary else ()
         if wanted.kind == "norm" and summary and is_like_a_norm(summary):
             return code, None, variants

@@ -13,7 +13,9 @@ from nnx_codemod.project.nodes import descendants
 
 def release_bases(classes: Classes) -> None:
     """Take each such subclass out of the family of its bases."""
-    subclasses = [cls for cls in classes.linen if len(cls.lineage) > 1 and not _is_eligible(cls)]
+    subclasses = [
+        cls for cls in classes.linen if len(cls.lineage) > 1 and not (cls.linen_layer or _is_eligible(cls))
+    ]
     for cls in subclasses:
         bases = [base for base in cls.lineage if not base.is_interface and _is_eligible(base)]
         if bases and _only_calls_children(cls, bases):

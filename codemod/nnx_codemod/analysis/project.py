@@ -28,7 +28,7 @@ from nnx_codemod.report.model import ClassId, Observed, Reason
 
 _MOST_ROUNDS = 8
 #: Reasons for staying Linen that mean the class may not do what its own code says.
-_SHAPES_MISLEAD = frozenset("changed-from-outside internal-error linen-base mixin unknown-base".split())
+_SHAPES_MISLEAD = frozenset("changed-from-outside internal-error mixin unknown-base".split())
 
 
 def internal_error(cls: ModuleClass, error: Exception) -> Reason:

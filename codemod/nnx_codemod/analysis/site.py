@@ -75,6 +75,9 @@ class Site:
     rule: LayerRule | None = None
     child: ModuleClass | None = None
     summary: Summary | None = None
+    #: With a `rule`: the class of the project that extends that layer, and the defaults that it changes.
+    subclass: ModuleClass | None = None
+    defaults: dict[str, Value] = field(default_factory=dict)
     #: Set if a field builds it, which may hold more than one class.
     factory: Factory | None = None
     #: The flag in a `partial` that it is given, or that this class was given. It goes with each call.
@@ -149,7 +152,8 @@ class Site:
     def label(self) -> str:
         if self.factory or not (self.rule or self.child):
             return ast.unparse(self.node.func)
-        return self.rule.linen if self.rule else self.child.name if self.child else ""
+        cls = self.subclass or self.child
+        return cls.name if cls else self.rule.linen if self.rule else ""
 
     @property
     def passable(self) -> dict[str, Argument]:
@@ -159,7 +163,7 @@ class Site:
 
     @property
     def values(self) -> dict[str, Value]:
-        return {name: argument.value for name, argument in self.fields.items()}
+        return self.defaults | {name: argument.value for name, argument in self.fields.items()}
 
     @property
     def is_eager(self) -> bool:

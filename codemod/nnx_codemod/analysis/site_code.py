@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from nnx_codemod.analysis import call_edits, lifting
 from nnx_codemod.analysis.availability import is_call_time
+from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.dependencies import Dependencies
 from nnx_codemod.analysis.factory_code import must_be_unset, native_factory
 from nnx_codemod.analysis.interpreter.callables import may_use_linen
@@ -102,8 +103,12 @@ def _flax_layer(m: Machine, site: Site, rule: LayerRule, uses: list[Use], depend
     if site.factory and site.factory.may_be_own:
         if "promote_dtype" in arguments or any(len(use.arguments.values) > 1 for use in uses):
             raise NoTwin("it is given what only Flax's own norms are known to take")
-    site.settings = rule.after(arguments)
-    twin = Library(OWN_CELL_RNN if has_own_cell else rule.twin)
+    site.settings = rule.after({name: as_size(value) for name, value in site.defaults.items()} | arguments)
+    twin = (
+        _class_code(site, site.subclass)
+        if site.subclass
+        else Library(OWN_CELL_RNN if has_own_cell else rule.twin)
+    )
     callee: Sym = site.callee if site.factory and site.callee else twin
     shared = (
         {}
@@ -223,11 +228,14 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
             break
         positional.append(arguments.pop(name))
     sizes = {name: size for name, size in site.sizes.items() if name != LENGTH}
-    spelling = definition_of(site.plain_callee or NONE)
-    callee = spelling.spelling if isinstance(spelling, ClassCode) else Global(child.name, child.file)
-    callee = spelling if site.factory else callee
+    callee = definition_of(site.plain_callee or NONE) if site.factory else _class_code(site, child)
     callee = lifting.lifted_class(site, callee, lambda name: call_edits.can_pass(site, uses, name))
     return _call(site, callee, positional, arguments | sizes, shared, True)
+
+
+def _class_code(site: Site, cls: ModuleClass) -> Sym:
+    spelling = definition_of(site.plain_callee or NONE)
+    return spelling.spelling if isinstance(spelling, ClassCode) else Global(cls.name, cls.file)
 
 
 def _interface(summary: Summary, name: str) -> object:

@@ -7,7 +7,15 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from nnx_codemod.analysis import call_edits, eligibility, linen_order, site_code, variable_code, wrapped_code
+from nnx_codemod.analysis import (
+    call_edits,
+    eligibility,
+    layer_subclasses,
+    linen_order,
+    site_code,
+    variable_code,
+    wrapped_code,
+)
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.call_edits import CallEdit
 from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
@@ -16,6 +24,7 @@ from nnx_codemod.analysis.factories import Refused
 from nnx_codemod.analysis.factory_code import check_factories, native_factory
 from nnx_codemod.analysis.frozen_fields import freeze_inner_lists
 from nnx_codemod.analysis.interpreter import names
+from nnx_codemod.analysis.interpreter.extended_layers import check_subclass, rule_of_subclass
 from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.lift_checks import check_lifted_code
@@ -103,12 +112,16 @@ class Staged:
 def stage(cls: ModuleClass, context: Context) -> Staged:
     """Raises `Unsupported` if the class has to stay Linen, and `Refused` if it should be tried again."""
     eligibility.check(cls)
+    if base := layer_subclasses.base_rule(cls):
+        layer_subclasses.check(cls, base, context.flows)
     try:
         staged = _best_staging(cls, context)
     except Unsupported:
         if fields := context.factory_fields(cls):
             raise Refused(frozenset(fields)) from None
         raise
+    if base:
+        check_subclass(staged.m, base)
     check_lifted_code(staged)
     check_factories(staged.m, ((site, [use for _, use in pairs]) for site, pairs in staged.sites.items()))
     return staged
@@ -188,6 +201,7 @@ def _stage(m: Interpreter) -> Staged:
         staged.sizes.also_from(known, other)
     staged.summary = summarise(staged)
     staged.summary.stacked_fields = m.found.stacked_fields
+    staged.summary.layer = rule_of_subclass(m)
     return staged
 
 

@@ -116,6 +116,8 @@ class Summary:
     #: NNX's transforms write all variables back, so such a module is changed by a call as one with state is.
     runs_transforms: bool = False
     sows: bool = False
+    #: Set if it extends one of Flax's layers, and is built as that one is.
+    layer: LayerRule | None = None
 
     def holder_of(self, path: tuple[str, ...]) -> Summary | None:
         summary: Summary | tuple[str, ...] | None = self

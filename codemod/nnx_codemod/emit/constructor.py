@@ -39,13 +39,16 @@ class Constructor:
         by_position, by_keyword = [Statement("self")], [Statement("*")]
         for name, spec in self.cls.fields.items():
             if spec.is_argument:
-                annotation = self._annotation(spec)
-                default = render(self.staged.defaults[name]) if name in self.staged.defaults else ""
-                code = f"{name}: {annotation}" if annotation else name
-                code += (f" = {default}" if annotation else f"={default}") if default else ""
-                (by_keyword if spec.keyword_only else by_position).append(self._with_comments(code, spec))
+                (by_keyword if spec.keyword_only else by_position).append(self._parameter(name, spec, render))
         by_keyword += [Statement(_size_parameter(argument)) for argument in self.staged.sizes.arguments]
         return [*by_position, *by_keyword, Statement(f"rngs: {render(Library('flax.nnx.Rngs'))}")]
+
+    def _parameter(self, name: str, spec: FieldSpec, render: Renderer) -> Statement:
+        annotation, defaults = self._annotation(spec), self.staged.defaults
+        default = render(defaults[spec.name]) if spec.name in defaults else ""
+        code = f"{name}: {annotation}" if annotation else name
+        code += (f" = {default}" if annotation else f"={default}") if default else ""
+        return self._with_comments(code, spec)
 
     def _annotation(self, spec: FieldSpec) -> str:
         if spec.annotation is None:

@@ -106,13 +106,13 @@ class Edits:
     def result(self) -> str:
         for statement in sorted(self._touched, key=self.file.span):
             if isinstance(statement, ast.FunctionDef | ast.For | ast.If):
-                self._rewrap(statement, self.file.span(statement)[0], self._end_of_header(statement))
+                self._rewrap(statement, self.file.span(statement)[0], self.end_of_header(statement))
             elif not hasattr(statement, "body") and self.owns_its_lines(statement):
                 self._rewrap(statement, *self.file.span(statement))
         self._touched.clear()
         return self.text_between(0, len(self.file.text))
 
-    def _end_of_header(self, statement: ast.FunctionDef | ast.For | ast.If) -> int:
+    def end_of_header(self, statement: ast.FunctionDef | ast.For | ast.If) -> int:
         parts = [c for c in child_nodes(statement) if not isinstance(c, ast.stmt)]
         ends = [
             self.file.span(n)[1]

@@ -16,6 +16,7 @@ from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import constant
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
+from nnx_codemod.emit.layer_subclass import LayerConstructor, write_methods
 from nnx_codemod.emit.layout import Statement, lines_of, unformatted
 from nnx_codemod.emit.methods import SETUP_METHODS, MethodEditor
 from nnx_codemod.emit.migration_data import MigrationData
@@ -25,6 +26,7 @@ from nnx_codemod.emit.properties import comments_in
 from nnx_codemod.emit.slots import Slots
 from nnx_codemod.project.file import File, is_docstring
 from nnx_codemod.project.nodes import child_nodes
+from nnx_codemod.rules.layers.rule import LayerRule
 from nnx_codemod.rules.linen_names import RENAMED, linen_name
 
 _MODULE_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase")
@@ -32,6 +34,9 @@ _MODULE_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase")
 
 def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
     """Returns the functions outside the classes that were changed with them."""
+    if rule := family[0].summary.layer:
+        _write_layer_subclass(family[0], rule, outputs[family[0].cls.file])
+        return {}
     _check_linen_subclasses(family)
     slots = Slots(family, set().union(*map(sites_that_need_slots, family)))
     for staged in family:
@@ -69,6 +74,12 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
         if decorator := registration(cls):
             _write_registration(cls, decorator, output)
     return editor.helpers
+
+
+def _write_layer_subclass(staged: Staged, rule: LayerRule, output: FileOutput) -> None:
+    respell_linen(staged.cls.node, output)
+    write_methods(staged.cls, rule, output)
+    _write_class(staged.cls, output, LayerConstructor(staged, output, []), None, None, [], set())
 
 
 def _check_linen_subclasses(family: list[Staged]) -> None:

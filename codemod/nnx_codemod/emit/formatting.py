@@ -128,7 +128,7 @@ def _by_black(code: str, width: int) -> str:
 
     ending = "\n    pass" if code.endswith(":") else ""
     prefix = "el" if code.startswith("elif ") else ""
-    mode = black.Mode(line_length=width - len(prefix), string_normalization=False)
+    mode = black.Mode({black.TargetVersion.PY311}, width - len(prefix), string_normalization=False)
     try:
         return prefix + black.format_str(code.removeprefix(prefix) + ending, mode=mode).removesuffix(
             f"{ending}\n"

@@ -154,7 +154,7 @@ class MigrationData:
         if not sites[0].in_setup and all(site.name is None and not site.shares_scope for site in sites):
             if all(not lifting.mapping_lift(s) or s.lazy for s in sites) and not any(
                 s.rule
-                and not s.factory
+                and not (s.factory or s.subclass)
                 and s.rule.twin.rpartition(".")[2] != s.label
                 and "Dense" not in s.label
                 and not s.lazy

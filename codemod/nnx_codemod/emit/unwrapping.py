@@ -27,7 +27,7 @@ def unwrap(node: ast.expr, summary: Summary, output: FileOutput) -> bool:
         else None
     )
     required = {size.name for size in summary.sizes if not size.is_optional}
-    if sizes is None or "rngs" not in options or summary.module_fields or summary.factories:
+    if sizes is None or "rngs" not in options or summary.module_fields or summary.factories or summary.layer:
         return False
     if not (
         set(sizes) == {size.name for size in summary.sizes}

@@ -30,8 +30,8 @@ CODES: dict[str, Code] = {
     ),
     "linen-base": Code(
         "Extends one of Linen's layers",
-        "The subclass relies on the inside of a Linen layer, which its NNX twin does not share.",
-        "Hold the layer as a child, or use `functools.partial` if only defaults differ.",
+        "A subclass of a dense, convolution, embedding or norm layer is converted if it adds fields, changes defaults, or wraps either `__call__` or `param`. This one needs more of the Linen layer than its NNX twin shares.",
+        "Hold the layer as a child.",
     ),
     "unknown-base": Code(
         "Its base class is not in the project",

@@ -18,7 +18,7 @@ from nnx_runtime.adapter import calls, unbound
 from nnx_runtime.adapter.base import Adapter
 from nnx_runtime.adapter.sites import plain_class
 from nnx_runtime.adapter.solver import UnknownSizesError
-from nnx_runtime.migration_data import migration_data
+from nnx_runtime.migration_data import is_library_class, migration_data
 from nnx_runtime.wrapper import binding
 from nnx_runtime.wrapper.module import LinenToNNX
 
@@ -91,15 +91,7 @@ def _field_value(model: nnx.Module, name: str) -> Any:
 def _adapter_class(cls: type) -> type:
     if cls is nnx.Module:
         return Adapter
-    mirrored = [base for base in cls.__bases__ if issubclass(base, nnx.Module) and _extends_fields(cls, base)]
-    bases = [
-        _adapter_class(base) if base in mirrored else base
-        for base in cls.__bases__
-        if base in mirrored or not (issubclass(base, nnx.Pytree) or base in (typing.Generic, typing.Protocol))
-    ]
-    if not mirrored:
-        bases.append(Adapter)
-    namespace = _members(cls, inherited=mirrored) | _fields(cls)
+    bases, namespace = _layer_parts(cls) if migration_data(cls).extends else _parts(cls)
     namespace.update(
         nnx_class=cls,
         linen_adapter_of=staticmethod(NNXToLinen.of),
@@ -116,6 +108,36 @@ def _adapter_class(cls: type) -> type:
     if "gin" in sys.modules:
         adapter_class.__init__ = _with_gin_bindings(adapter_class.__init__, cls)
     return adapter_class
+
+
+def _parts(cls: type) -> tuple[list[Any], dict[str, Any]]:
+    """The bases of the adapter, and its fields and methods."""
+    mirrored = [base for base in cls.__bases__ if issubclass(base, nnx.Module) and _extends_fields(cls, base)]
+    bases = [
+        _adapter_class(base) if base in mirrored else base
+        for base in cls.__bases__
+        if base in mirrored or not (issubclass(base, nnx.Pytree) or base in (typing.Generic, typing.Protocol))
+    ]
+    if not mirrored:
+        bases.append(Adapter)
+    return bases, _members(cls, inherited=mirrored) | _fields(migration_data(cls).fields)
+
+
+def _layer_parts(cls: type) -> tuple[list[Any], dict[str, Any]]:
+    """For a subclass of one of NNX's layers. Linen's layer gives the fields, and none of the code."""
+    data = migration_data(cls)
+    layer, fields = getattr(nn, data.extends), {}
+    declared = (
+        () if is_library_class(data.owner) else inspect.signature(vars(data.owner)["__init__"]).parameters
+    )
+    for name in (name for name in data.fields if name in declared):
+        parameter, field = data.fields[name], "features" if name == "out_features" else name
+        if parameter.default is not parameter.empty:
+            fields[field] = parameter.replace(kind=parameter.POSITIONAL_OR_KEYWORD)
+        elif field not in layer.__dataclass_fields__:
+            fields[field] = parameter
+    no_setup = {} if layer.setup is nn.Module.setup else {"setup": lambda self: None}
+    return [Adapter, layer], _members(cls, inherited=[]) | _fields(fields) | no_setup
 
 
 def __getattr__(name: str) -> Any:
@@ -144,9 +166,9 @@ def _extends_fields(cls: type, base: type) -> bool:
     )
 
 
-def _fields(cls: type) -> dict[str, Any]:
+def _fields(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
     fields: dict[str, Any] = {"__annotations__": {}}
-    for name, parameter in migration_data(cls).fields.items():
+    for name, parameter in parameters.items():
         default, options = parameter.default, dict[str, Any]()
         if parameter.kind is parameter.KEYWORD_ONLY:
             options.update(kw_only=True, metadata=internals.KEYWORD_ONLY)

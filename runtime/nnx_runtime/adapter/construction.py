@@ -21,6 +21,9 @@ def construct(
     if twins.stands_in(adapter):
         return twins.twin(adapter, sizes["width"], rngs)
     data = migration_data(cls)
+    if data.extends:
+        with internals.no_linen_parent():
+            return twins.build(cls, adapter, sizes, rngs)
     seen: dict[Any, Any] = {}
 
     def adopt(module: Any) -> Any:

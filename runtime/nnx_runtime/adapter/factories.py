@@ -85,7 +85,7 @@ class _Translated:
             args, kwargs = (*factory.args, *args), factory.keywords | kwargs
             factory = factory.func
         nnx_class = vars(factory).get("nnx_class") if isinstance(factory, type) else None
-        if nnx_class is None:
+        if nnx_class is None or migration_data(nnx_class).extends:
             return None
         data = migration_data(nnx_class)
         given = dict(zip(data.parameters, args)) | kwargs

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -75,15 +76,14 @@ def unbound(module: nn.Module) -> nn.Module:
 
 
 def twin_class(module: nn.Module) -> type | None:
-    return None if _options(module) is None else _TWINS[linen_class(module)]
-
-
-def _options(module: nn.Module) -> dict[str, Any] | None:
     cls = _TWINS.get(linen_class(module))
-    if cls is None:
-        return None
+    return None if cls is None or _options(cls, module)[1] else cls
+
+
+def _options(cls: type, module: nn.Module) -> tuple[dict[str, Any], list[str]]:
+    """The arguments for `cls`, and the fields whose values it cannot take."""
     accepted = migration_data(cls).parameters
-    options = {}
+    options, refused = {}, []
     for name, value in binding.fields_of(module).items():
         default = module.__dataclass_fields__[name].default
         if name == "features" and name not in accepted:
@@ -91,24 +91,34 @@ def _options(module: nn.Module) -> dict[str, Any] | None:
         if name in accepted and name not in _ONLY_AS_DEFAULT:
             options[name] = unboxing(value) if name.endswith("_init") else value
         elif value is not default and value != default:
-            return None
-    return options
+            refused.append(name)
+    return options, refused
 
 
 def twin(module: nn.Module, size: Any, rngs: nnx.Rngs | None) -> nnx.Module | None:
     """`size` is the width of its input. Gives `None` if there is no such layer."""
-    options = _options(module)
-    if options is None:
+    own = vars(type(module)).get("nnx_class")
+    cls = own if own and migration_data(own).extends else twin_class(module)
+    if cls is None or (_size_names(cls) and not isinstance(size, int)):
         return None
-    cls = _TWINS[linen_class(module)]
-    for name in migration_data(cls).parameters.keys() & {"in_features", "num_features"}:
-        if not isinstance(size, int):
-            return None
-        options[name] = size
-    if cls.__name__ in NORMS:
+    return build(cls, module, dict.fromkeys(_size_names(cls), size), rngs)
+
+
+def _size_names(cls: type) -> set[str]:
+    return migration_data(cls).parameters.keys() & {"in_features", "num_features"}
+
+
+def build(cls: type, module: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs | None) -> nnx.Module:
+    """One of NNX's layers or a subclass of it, with the fields of its Linen form."""
+    options, refused = _options(cls, module)
+    if refused:
+        raise TypeError(
+            f"{cls.__name__} extends one of NNX's layers, and the adapter cannot give it {refused[0]!r}."
+        )
+    if (migration_data(cls).extends or cls.__name__) in NORMS:
         options["promote_dtype"] = _keep_dtypes
-    layer = cls(**options, rngs=rngs)
-    if cls is nnx.Embed:
+    layer = cls(**options, **sizes, rngs=rngs)
+    if isinstance(layer, nnx.Embed):
         layer.dtype = module.dtype
     if "features" in module.__dataclass_fields__:
         layer.features = module.features

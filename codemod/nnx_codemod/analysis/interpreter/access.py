@@ -10,6 +10,7 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.interpreter import dtypes, module_api, names, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import narrowed, over
+from nnx_codemod.analysis.interpreter.extended_layers import inherited_field
 from nnx_codemod.analysis.interpreter.quoting import needing
 from nnx_codemod.analysis.interpreter.sequences import is_constant_array, key_code, subscripted
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -109,6 +110,8 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
             m.found.weight_reads.setdefault(node, []).append(value)
         m.effects += holds(value, Weight, Variable)
         return value
+    if field := inherited_field(m, name):
+        return field
     if name in cls.fields:
         if name in m.context.call_fields(cls):
             return Input("__call__", name)
@@ -120,8 +123,8 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
             return _property(m, function, name, node)
         is_pure = not module_api.needs_module(m, found[0], found[1]) and not owner.after
         return Method(owner, name, code=own_code(m, name, found[0]) if is_pure else None)
-    if owner.after and name in ("setup", "__post_init__"):
-        return Method(owner, name)  # that of `linen.Module`
+    if owner.after and (name in ("setup", "__post_init__") or cls.linen_layer):
+        return Method(owner, name)  # that of Flax's class
     if constant := cls.constant(name):
         value = names.outside_methods(m, constant[0], constant[1].file)
         return with_code(Opaque() if isinstance(value, Sym) else value, text(SELF, f".{name}"))

@@ -8,7 +8,7 @@ import re
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.flows import UNKNOWN, Flow, Held
 from nnx_codemod.analysis.geometry import unknown_shape
-from nnx_codemod.analysis.interpreter import construction, names, nnx_code
+from nnx_codemod.analysis.interpreter import construction, names
 from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.state import FoundFactory, Machine
 from nnx_codemod.analysis.problems import quoted
@@ -31,6 +31,7 @@ from nnx_codemod.analysis.symbols import (
     text,
     unalias,
 )
+from nnx_codemod.analysis.twin_arguments import as_linen_arguments
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
@@ -148,7 +149,7 @@ def call_unknown(
 ) -> Value:
     if factory := construction.factory_of(m, function):
         if m.cls.framework == "nnx":
-            arguments = nnx_code.as_linen_arguments(factory.rule, arguments)
+            arguments = as_linen_arguments(factory.rule, arguments)
         return construction.construct(m, function, arguments, node, partial)
     _check_for_factory(m, function, arguments, node)
     flow = flow_of(m, node.func if m.file.parent(node) else None)

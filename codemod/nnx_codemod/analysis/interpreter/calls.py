@@ -21,6 +21,7 @@ from nnx_codemod.analysis.interpreter import (
 from nnx_codemod.analysis.interpreter.assignment import change_list, mutate, stored_code
 from nnx_codemod.analysis.interpreter.branches import branch, narrowed
 from nnx_codemod.analysis.interpreter.carries import MUTATORS
+from nnx_codemod.analysis.interpreter.extended_layers import call_base
 from nnx_codemod.analysis.interpreter.normalization import norm_helper
 from nnx_codemod.analysis.interpreter.quoting import argument, composed
 from nnx_codemod.analysis.interpreter.sequences import entry, holds_module_class, is_module_class
@@ -262,7 +263,11 @@ def _method(m: Machine, method: Method, arguments: Arguments, node: ast.Call, is
     if isinstance(owner, Self):
         found = m.cls.method(name, owner.after)
         if found is None:
-            return NONE if name in ("setup", "__post_init__", "__init__") else Opaque()
+            return (
+                NONE
+                if name in ("setup", "__post_init__", "__init__")
+                else call_base(m, name, arguments, node)
+            )
         return functions.call_method(m, found[0], found[1], arguments, node, is_direct=is_direct)
     if isinstance(owner, Variable) and m.cls.framework == "nnx":
         return owner.content if name == "get_value" else Opaque()

@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterable
 
 from nnx_codemod.analysis.availability import is_call_time, leaves
+from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.factories import Refused, common_summary
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.borrowed_factories import borrowed_factory
 from nnx_codemod.analysis.interpreter.branches import decide, given_facts
+from nnx_codemod.analysis.interpreter.extended_layers import default_values
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.interpreter.zero_carries import number_after_spares
@@ -34,6 +36,7 @@ from nnx_codemod.analysis.symbols import (
     negated,
     text,
 )
+from nnx_codemod.analysis.twin_arguments import as_linen_arguments
 from nnx_codemod.analysis.values import (
     Arguments,
     Layer,
@@ -112,8 +115,7 @@ def construct(
     m: Machine, target: Value, arguments: Arguments, node: ast.Call, partial: Partial | None
 ) -> Value:
     keywords = dict(arguments.keywords)
-    if m.cls.framework == "nnx":
-        keywords.pop("rngs", None)
+    is_native = m.cls.framework == "nnx" and keywords.pop("rngs", None) is not None
     parent, name = keywords.pop("parent", None), keywords.pop("name", None)
     if parent and constant(parent.value) != NONE:
         m.refuse("module-api", "it gives a layer an explicit `parent`", node)
@@ -137,14 +139,13 @@ def construct(
     site.arguments = Arguments(arguments.positional, keywords, arguments.starred, arguments.double_starred)
     fields: tuple[str, ...] = ()
     if isinstance(target, ProjectClass):
-        site.child = m.flows.classes.get(target.node, target.file)
-        site.summary, fields = m.context.summary(site.child, m.cls), site.child.positional_fields
+        fields = _from_class(m, site, m.flows.classes.get(target.node, target.file), is_native)
     elif isinstance(target, Outside) and (rule := LAYERS.get(linen_name(target.name))):
         site.rule, fields = rule, rule.fields
     elif factory:
         fields = _from_factory(m, site, factory)
     site.fields = site.arguments.bound(
-        [*fields, *(f"#{i}" for i in range(len(fields), len(arguments.positional)))]
+        [*fields, *(f"#{i}" for i in range(len(fields), len(site.arguments.positional)))]
     )
     site.in_reach = in_reach(m, site.fields)
     _note_flags(m, site)
@@ -157,6 +158,20 @@ def construct(
         if isinstance(member, Layer) and not member.path and member.site.holder is None:
             member.site.holder = site
     return Layer(site, code=site.ref)
+
+
+def _from_class(m: Machine, site: Site, cls: ModuleClass, is_native: bool) -> tuple[str, ...]:
+    """Returns the names of the positional arguments. `is_native` says that they are NNX's already."""
+    summary = m.context.summary(cls, m.cls)
+    if summary is None or summary.layer is None:
+        site.child, site.summary = cls, summary
+        return cls.positional_fields
+    if not m.context.is_converted(cls):
+        site.child = cls
+        return cls.positional_fields
+    site.subclass, site.rule, site.defaults = cls, summary.layer, default_values(m, cls, summary.layer)
+    site.arguments = as_linen_arguments(site.rule, site.arguments) if is_native else site.arguments
+    return site.rule.fields
 
 
 def is_size_field(site: Site, name: str) -> bool:

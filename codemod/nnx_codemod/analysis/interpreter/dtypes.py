@@ -80,6 +80,8 @@ def of_call(m: Machine, function: Value, arguments: Arguments) -> Sym | None:
 def _of_layer(m: Machine, site: Site, given: Sym | None) -> Sym | None:
     if site.rule is None or site.factory or site.arguments.is_open:
         return None
+    if site.subclass and site.subclass.own_methods.keys() - {"__init__"}:
+        return None
     if site.rule.linen == "Dropout":
         return given
     values = site.values

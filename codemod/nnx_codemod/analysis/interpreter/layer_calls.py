@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.interpreter import children, lifts, loops, names, probes
 from nnx_codemod.analysis.interpreter.branches import given_facts
 from nnx_codemod.analysis.interpreter.carries import Changes
@@ -95,14 +96,12 @@ def _build_here(m: Machine, site: Site) -> None:
 
 
 def _call(m: Machine, site: Site, use: Use, arguments: Arguments, node: ast.Call) -> Value:
-    if base := site.child and LAYERS.get(site.child.linen_layer):
-        features = site.arguments.bound(base.fields).get("features")
-        is_plain = use.method == "__call__" and len(arguments.values) == 1
-        if is_plain and (base.keeps_shape or (features and base.linen in ("Dense", "Conv", "ConvTranspose"))):
-            m.note(
-                "keeps-width", f"`{site.label}` is taken to give the width that `nn.{base.linen}` does", node
-            )
-            return with_width(as_size(features.value) if features else width_of(m, arguments.values[0]))
+    if (
+        site.child
+        and use.method == "__call__"
+        and (result := _of_linen_subclass(m, site, site.child, arguments))
+    ):
+        return result
     if site.factory and len(site.factory.variants) > 1:
         return children.call_variants(m, site, site.factory.variants, use, arguments, node)
     if site.summary:
@@ -125,11 +124,28 @@ def _call(m: Machine, site: Site, use: Use, arguments: Arguments, node: ast.Call
     return Opaque()
 
 
+def _of_linen_subclass(m: Machine, site: Site, cls: ModuleClass, arguments: Arguments) -> Value | None:
+    """What a subclass of one of Linen's layers returns, if that is as wide as what the layer does."""
+    base = LAYERS.get(cls.linen_layer)
+    if base is None or len(arguments.values) != 1:
+        return None
+    summary = m.context.summary(cls, m.cls)
+    if cls.method("__call__") and not (summary and summary.layer and summary.layer.keeps_width):
+        return None
+    features = site.arguments.bound(base.fields).get("features")
+    if not (base.keeps_shape or (features and base.linen in ("Dense", "Conv", "ConvTranspose"))):
+        return None
+    m.note("keeps-width", f"`{site.label}` is taken to give the width that `nn.{base.linen}` does", site.node)
+    return with_width(as_size(features.value) if features else width_of(m, arguments.values[0]))
+
+
 def _call_flax_layer(
     m: Machine, site: Site, rule: LayerRule, use: Use, arguments: Arguments, node: ast.Call
 ) -> Value:
     inputs = {name: given.value for name, given in arguments.bound(rule.inputs).items()}
     inputs = dict(sorted(inputs.items(), key=lambda pair: pair[0] != rule.inputs[0]))
+    if site.subclass:
+        m.escape(Seq((*arguments.values, *site.arguments.values)))
     if rule.linen == "Embed" and use.method == "__call__":
         m.found.integral.update(value for value in inputs.values() if isinstance(value, Input))
     if "carry" in inputs:

@@ -8,6 +8,7 @@ from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.symbols import NONE, Const, Op, Value, constant
+from nnx_codemod.analysis.twin_arguments import as_linen_arguments
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
@@ -22,18 +23,8 @@ from nnx_codemod.analysis.values import (
 )
 from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.recurrent import OWN_CELL_RNN
-from nnx_codemod.rules.layers.rule import LayerRule
 
 _RULES = {rule.twin: rule for rule in reversed(LAYERS.values())} | {OWN_CELL_RNN: LAYERS["RNN"]}
-_SIZES = (
-    "in_features",
-    "num_features",
-    "in_kv_features",
-    "rngs",
-    "promote_dtype",
-    "attention_fn",
-    "bias_shape",
-)
 
 
 def call_nnx(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Value | None:
@@ -57,14 +48,6 @@ def call_nnx(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Val
         spread = [item for a in arguments.starred for item in getattr(a.value, "items", [Opaque()])]
         given = {"layers": Argument(Seq((*values, *spread), "list"))}
     return construction.construct(m, Outside(f"flax.linen.{rule.linen}"), Arguments((), given), node, None)
-
-
-def as_linen_arguments(rule: LayerRule | None, arguments: Arguments) -> Arguments:
-    if rule is None:
-        return arguments
-    linen = {new: old for old, new in rule.renamed.items()}
-    given = arguments.bound(rule.positional)
-    return Arguments((), {linen.get(key, key): each for key, each in given.items() if key not in _SIZES})
 
 
 def _parameter(m: Machine, node: ast.Call) -> Value:

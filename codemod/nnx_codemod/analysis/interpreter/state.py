@@ -171,6 +171,8 @@ class Findings:
     callees: dict[ast.Call, list[Value]] = field(default_factory=dict)
     #: Dicts of layers whose order matters.
     ordered_dicts: dict[str, None] = field(default_factory=dict)
+    #: In a subclass of one of Flax's layers: calls of that layer whose input may have another width than its own.
+    resized_base_calls: list[ast.Call] = field(default_factory=list)
     #: Reads of a child's field, which are spelt differently if the child is native.
     layer_fields: list[tuple[ast.Attribute, File, Site, str]] = field(default_factory=list)
 

@@ -8,3 +8,9 @@ LAYERS: dict[str, LayerRule] = {
     for module in (linear, convolution, normalization, attention, recurrent, containers)
     for rule in module.RULES
 }
+
+#: Those that a class of the project can extend in NNX as it did in Linen.
+EXTENSIBLE: dict[str, LayerRule] = {
+    name: LAYERS[name]
+    for name in "BatchNorm Conv ConvTranspose Dense Embed GroupNorm InstanceNorm LayerNorm RMSNorm".split()
+}

@@ -82,6 +82,8 @@ class LayerRule:
     #: Whether a call may change it: it draws keys or keeps statistics.
     has_state: bool = False
     keeps_shape: bool = False
+    #: For a subclass that overrides `__call__`: whether its result is as wide as its base's.
+    keeps_width: bool = True
 
     @property
     def required(self) -> tuple[str, ...]:
