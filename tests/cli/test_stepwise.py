@@ -3,14 +3,16 @@
 import importlib
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+from nnx_codemod.plan import make_plan
 from tests.compiler.case import CASES
-from tests.compiler.harness import converted
+from tests.compiler.harness import assert_computes_the_same, converted
 
 PROJECTS = Path(__file__).parent / "projects"
 
@@ -81,3 +83,39 @@ def test_a_later_parent_sees_the_sizes_of_a_converted_child(name):
     later, at_once = (converted({"program.py": text}).files["program.py"] for text in texts)
     assert "class Top(nn.Module)" in first and "class Top(nnx.Module)" in later
     assert later.partition("class Top")[2] == at_once.partition("class Top")[2]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "factories/borrowed-from-a-child",
+        "factories/size-from-what-a-field-returns",
+        "layer_subclasses/new-defaults",
+        "layer_subclasses/in-a-factory-field",
+        "lifted_functions/scan-over-a-cell-in-a-field",
+        "lifted_functions/vmap-stacks-a-field",
+        "lifts/raw-vmap-over-a-field",
+    ],
+)
+def test_the_plan_loses_nothing_that_a_parent_needs(name):
+    files = CASES[name].program
+    for step in make_plan(converted(files).classes.values(), 1).steps:
+        files = converted(files, only=[report.id.qualname for report in step.classes]).files
+    assert files == converted(CASES[name].program).files
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "factories/borrowed-for-a-wrapped-layer",
+        "layer_subclasses/in-a-field-from-linen",
+        "layer_subclasses/wrapped-call",
+        "relations/parent-of-a-jitted-call",
+    ],
+)
+def test_a_child_can_follow_its_parent(name):
+    case = CASES[name]
+    first = converted(case.program, only=["Model"])
+    second = converted(first.files)
+    assert case.program != first.files != second.files
+    assert_computes_the_same(replace(case, model=case.model or f"Model({case.arguments})"), second)

@@ -19,7 +19,7 @@ from flax import linen, nnx
 
 from nnx_codemod.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
-from nnx_codemod.report.model import ClassReport
+from nnx_codemod.report.model import ClassId, ClassReport
 from nnx_runtime import LinenToNNX, lazy_init, load_linen_variables, to_linen_variables
 from tests.generated.on_numpy import on_numpy
 from tests.runtime.parity import assert_same, data, perturbed
@@ -50,9 +50,10 @@ def _folder(files):
         yield Path(name).resolve()
 
 
-def converted(files, **options):
+def converted(files, only=None, **options):
     with _folder(files) as folder:
         sources = DiskSources(folder, root=folder)
+        options["only"] = only and frozenset(ClassId(folder / "program.py", name) for name in only)
         conversion = convert(sources, Options(is_skipped=sources.is_skipped, **options))
         assert not conversion.errors
         changes = sources.changes(conversion.texts)

@@ -43,7 +43,7 @@ def _is_called_or_passed(node: ast.Attribute, file: File) -> bool:
 def _is_something_else(owner: ast.expr, file: File, flows: Flows, classes: set[ast.ClassDef]) -> bool:
     """Whether an attribute's owner is a configuration, a module of Python or an instance of another class."""
     flow = flows.of(owner, file)
-    if any(held.node in classes for held in flow):
+    if any(held.node in classes or held.name.startswith("nnx_runtime.") for held in flow):
         return False
     if _SETTINGS.search(ast.unparse(owner)) or isinstance(flows.index.resolve(owner, file), Package):
         return True

@@ -275,6 +275,16 @@ class Project:
         mentioned = {self.classes.of(node, cls.file) for node in names if isinstance(node, ast.expr)}
         return {child for child in (*mentioned, *self._built[cls]) if child and child not in cls.lineage}
 
+    def companions(self, cls: ModuleClass) -> set[ModuleClass]:
+        """The users that would come out worse in a later step, as its NNX form no longer shows what they need."""
+        result = self._results.get(cls)
+        if not isinstance(result, Staged) or cls in self.held_back:
+            return set()
+        found = result.m.found
+        lifts_fields = bool(found.runs_transforms and result.summary.module_fields)
+        users = self._users[cls] if lifts_fields or self.takes_result_sizes(cls) else set()
+        return users.union(*(factory.borrowers for factory in result.m.factory_fields.values()))
+
     def families(self, *, with_interfaces: bool = False) -> dict[ModuleClass, list[ModuleClass]]:
         """Classes that share methods, or a function that builds layers for them, can only be converted together.
 

@@ -47,6 +47,7 @@ def _wrap(node: ast.expr, output: FileOutput) -> None:
     parent = output.file.parent(node)
     if not (
         isinstance(parent, ast.Call)
+        and parent.args[:1] == [node]
         and output.index.external_name(parent.func, output.file).startswith("nnx_runtime.NNXToLinen")
     ):
         output.edits.replace(node, lambda: f"{output.adapter}.of({output.edits.text_of(node)})")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
+from nnx_codemod.analysis.lifted_methods import jitted_call
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.project.nodes import descendants
@@ -29,6 +30,8 @@ def unwrap(node: ast.expr, summary: Summary, output: FileOutput) -> bool:
     required = {size.name for size in summary.sizes if not size.is_optional}
     if sizes is None or "rngs" not in options or summary.module_fields or summary.factories or summary.layer:
         return False
+    if jitted_call(summary.cls) is not None:
+        return False  # only the adapter gives it the keys that `nn.jit` did
     if not (
         set(sizes) == {size.name for size in summary.sizes}
         or ("sizes" in options and required <= set(sizes) <= {size.name for size in summary.sizes})

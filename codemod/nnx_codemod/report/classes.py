@@ -20,7 +20,7 @@ def class_report(project: Project, cls: ModuleClass, family: list[ModuleClass]) 
         children=frozenset(
             child.id for child in project.children(cls) if child.framework == "linen" and child is not cls
         ),
-        family=frozenset(member.id for member in family if member is not cls),
+        family=frozenset(member.id for member in {*family, *project.companions(cls)} if member is not cls),
     )
     if isinstance(result, Reason):
         return replace(

@@ -49,7 +49,7 @@ class ClassReport:
     new_arguments: tuple[tuple[str, str], ...] = ()
     #: The project's Linen classes that this one builds.
     children: frozenset[ClassId] = frozenset()
-    #: The Linen classes that can only be converted together with this one.
+    #: The Linen classes that belong in the same step as this one.
     family: frozenset[ClassId] = frozenset()
     uses_eval_shape: bool = False
 
