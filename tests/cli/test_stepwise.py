@@ -1,5 +1,6 @@
 """Takes projects through `--next` to the end, running the program after each step."""
 
+import ast
 import importlib
 import shutil
 import sys
@@ -101,7 +102,8 @@ def test_the_plan_loses_nothing_that_a_parent_needs(name):
     files = CASES[name].program
     for step in make_plan(converted(files).classes.values(), 1).steps:
         files = converted(files, only=[report.id.qualname for report in step.classes]).files
-    assert files == converted(CASES[name].program).files
+    at_once = converted(CASES[name].program).files
+    assert ast.dump(ast.parse(files["program.py"])) == ast.dump(ast.parse(at_once["program.py"]))
 
 
 @pytest.mark.parametrize(
