@@ -301,7 +301,8 @@ def _wish(slot: Slot) -> tuple[str, bool]:
     result = helper or _result_name(site.anchor, site.anchor_frame.file)
     if helper.startswith(noun):  # `normalize` gives `norm`
         return noun, False
-    return (f"{result}_{noun}" if result and noun not in result else result or noun), False
+    kind = noun.rpartition("_")[2]
+    return (f"{result}_{kind}" if result and kind not in result else result or noun), False
 
 
 def _spelt(piece: str | Sym) -> str:

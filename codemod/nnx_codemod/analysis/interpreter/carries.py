@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import is_unknown, leaves
-from nnx_codemod.analysis.geometry import root_of, span_in, unknown_shape
+from nnx_codemod.analysis.geometry import rank, root_of, span_in, unknown_shape
 from nnx_codemod.analysis.interpreter.assignment import rebound, stored_code
 from nnx_codemod.analysis.interpreter.branches import widths_name
 from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
@@ -20,6 +20,7 @@ from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
 from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.sequences import widths_of
 from nnx_codemod.analysis.interpreter.state import Home, Machine
+from nnx_codemod.analysis.interpreter.structs import completed
 from nnx_codemod.analysis.program import Assign, Carry, Loop
 from nnx_codemod.analysis.symbols import (
     FALSE,
@@ -258,6 +259,8 @@ class Carries:
         known = set(geometry.arrays)
         shape = geometry.of(value)
         geometry.arrays &= known  # being changed in a loop does not show it to be an array
+        if isinstance(value, Array) and rank(shape) and (struct := self._shadow_before(name)):
+            shape = completed(self.m, shape, struct)  # so that a size which the loop keeps is known in it
         shape = (geometry.expose(shape, -1) or (shape, 0))[0]
         is_resized = Var("is_resized")
         carries = {
@@ -297,6 +300,10 @@ class Carries:
 
         dtype = Var("dtype", generated=True)
         return Array(inside, dtype=dtype if dtype_of(value) else None), finish
+
+    def _shadow_before(self, name: str) -> Sym | None:
+        found = (names.get(f"~{name}") for frame, names in self.before.items() if frame is self.m.frame)
+        return next((struct for struct in found if isinstance(struct, Sym) and not is_unknown(struct)), None)
 
     def _close_dtype(self, inside: Var, initial: Sym | None, final: Sym | None) -> Sym | None:
         """The dtype after the loop, if each iteration gives the same one or promotes it with the same ones."""

@@ -54,6 +54,8 @@ def shadow_inputs(m: Machine, frame: Frame) -> None:
         if isinstance(value, Input) and (items := as_list(m, frame, value)):
             variables[name] = items
         elif isinstance(value, Input):
+            if re.search(rf"\b{name} is (not )?None", ast.unparse(frame.node)):
+                m.found.optional.add(value)  # the test itself comes too late for the shadow
             variables[f"~{name}"] = var = m.define(name, struct_of(m, value, None))
             var.definition = None
 
