@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from nnx_codemod.analysis.availability import leaves
 from nnx_codemod.analysis.interpreter.state import Frame
+from nnx_codemod.analysis.loop_names import late_counter
 from nnx_codemod.analysis.site import Level, Site
 from nnx_codemod.analysis.symbols import NONE, Query, Value
 from nnx_codemod.analysis.values import Function, Impossible
@@ -91,7 +92,7 @@ class Lookups:
             ]
             assert isinstance(node, ast.For | ast.comprehension)
             # A count that starts elsewhere can be kept only if no other layer needs one from 0.
-            counter = _counter(node) or (_late_counter(node)[0] if len(lists) == len(slots) else "")
+            counter = _counter(node) or (late_counter(node)[0] if len(lists) == len(slots) else "")
             variables = {n.id for n in descendants(node.target) if isinstance(n, ast.Name)} - {counter}
             owner = plan.file.parent(node) if isinstance(node, ast.comprehension) else plan.function
             is_fixed = level.loop is not None and not any(
@@ -266,7 +267,7 @@ class Lookups:
     def _write_header(self, node: ast.For | ast.comprehension, plan: _LoopPlan) -> None:
         edits, counter = self.outputs[plan.file].edits, _counter(node)
         if plan.items:
-            counter, start = (counter, "") if counter or plan.index else _late_counter(node)
+            counter, start = (counter, 0) if counter or plan.index else late_counter(node)
             scope = plan.file.parent(node) if isinstance(node, ast.comprehension) else plan.function
             index = plan.index or (counter if counter in self.survivors.reads(scope or node) else "")
             names, sources = ", ".join(plan.items.values()), ", ".join(
@@ -275,7 +276,9 @@ class Lookups:
             if len(plan.items) > 1:
                 names, sources = f"({names})" if index else names, f"zip({sources})"
             edits.replace(node.target, f"{index}, {names}" if index else names)
-            edits.replace(node.iter, f"enumerate({sources}{start})" if index else sources)
+            edits.replace(
+                node.iter, f"enumerate({sources}{f', start={start}' * bool(start)})" if index else sources
+            )
         elif plan.index and counter == "_":
             edits.replace(
                 node.target.elts[0] if isinstance(node.target, ast.Tuple) else node.target, plan.index
@@ -305,14 +308,6 @@ def _counter(node: ast.For | ast.comprehension) -> str:
         )
         return target.id if isinstance(target, ast.Name) else ""
     return ""
-
-
-def _late_counter(node: ast.For | ast.comprehension) -> tuple[str, str]:
-    """The variable of a loop over `range(1, n)`, and the argument with which `enumerate` gives the same numbers."""
-    match node.target, node.iter:
-        case ast.Name(id=name), ast.Call(func=ast.Name(id="range"), args=[ast.Constant(value=int(start)), _]):
-            return name, f", start={start}" * bool(start)
-    return "", ""
 
 
 def _only_name(site: Site) -> str:

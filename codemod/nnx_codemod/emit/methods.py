@@ -20,6 +20,7 @@ from nnx_codemod.analysis.variable_code import variable_type
 from nnx_codemod.emit.attribute_reads import new_read
 from nnx_codemod.emit.code import PRECEDENCE, Renderer
 from nnx_codemod.emit.dead_code import Survivors
+from nnx_codemod.emit.empty_arms import skip_empty_arms
 from nnx_codemod.emit.lookups import Lookups
 from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.emit.properties import write_properties
@@ -89,6 +90,7 @@ class MethodEditor:
         self._remove_builders()
         self._check_nothing_is_left()
         self.lookups.write()
+        self._sweep()
         for node, (code, file) in self.rewrites.items():
             self._replace(node, code, file)
         for node, (edit, file) in self.call_edits.items():
@@ -364,6 +366,8 @@ class MethodEditor:
         edits, removed = self.outputs[file].edits, self.survivors.removed
         pending = [function]
         for owner in pending:
+            if isinstance(owner, ast.If) and (rest := skip_empty_arms(owner, removed, self.outputs[file])):
+                owner = ast.If(owner.test, rest, [])
             for block in (getattr(owner, "body", []), getattr(owner, "orelse", [])):
                 gone = [statement for statement in block if statement in removed]
                 pending += [s for s in block if s not in removed and not isinstance(s, ast.FunctionDef)]

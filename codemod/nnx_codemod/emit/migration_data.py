@@ -32,6 +32,13 @@ from nnx_codemod.emit.slots import Slots
 from nnx_codemod.rules.linen_names import stored_name
 
 _LETTERS = "ijklmnpqrs"
+_SUM_IN_HOLE = re.compile(r"(?<=[^{]\{)\((\w) \+ (\d+)\) ?([+-]) ?(\d+)(?=[:}])")
+
+
+def _added_up(match: re.Match[str]) -> str:
+    """`i + 2` for `(i + 1) + 1`."""
+    total = int(match[2]) + int(match[3] + match[4])
+    return f"{match[1]} {'-' if total < 0 else '+'} {abs(total)}" if total else match[1]
 
 
 def _loop_key(level: Level) -> object:
@@ -215,6 +222,7 @@ class MigrationData:
         ):
             return None
         expression = _NameRenderer(self.output, self.staged.cls.node, letters)(expanded(code))
+        expression = _SUM_IN_HOLE.sub(_added_up, expression)
         template = _template(ast.parse(f"({expression})", mode="eval").body)
         if template and not re.search(r"[#*]|^\.\.\.$", template):
             return self.string(template)

@@ -249,7 +249,7 @@ def _set_part(m: Machine, target: ast.Subscript | ast.Attribute, value: Value) -
     elif (
         isinstance(owner, Map)
         and owner.kind == "dict"
-        and holds(value, Array)
+        and (holds(value, Array) or (isinstance(value, Map) and value.is_open and not m.in_setup))
         and not holds(Seq((owner, value)), Layer, Weight)
     ):
         changed = Map((), is_open=True)  # any entry may have been replaced
