@@ -75,7 +75,7 @@ def look_alike(cls: Any, namespace: dict[str, Any]) -> type:
     return type(cls)(cls.__name__, (cls,), {**names, **namespace}, **options)
 
 
-def hides_data(value: Any) -> bool:
+def _hides_data(value: Any) -> bool:
     """Whether NNX would refuse `value` as an attribute, for the arrays or modules inside it."""
     if isinstance(value, dataclasses.Field) or nnx.is_data(value):
         return False
@@ -87,7 +87,7 @@ def _install_data_gate() -> None:
     strict = nnx.Pytree._setattr
 
     def _setattr(self: nnx.Pytree, name: str, value: Any) -> None:
-        if _accepting_data.get() and hides_data(value):
+        if _accepting_data.get() and _hides_data(value):
             value = nnx.data(value)
         strict(self, name, value)
 
@@ -95,14 +95,13 @@ def _install_data_gate() -> None:
 
 
 @contextlib.contextmanager
-def accepting_data(accept: bool) -> Iterator[None]:
+def accepting_data() -> Iterator[None]:
     """Within this thread and block, store containers of arrays or modules as `nnx.data` unasked.
 
     NNX has no switch for this, so the first use puts a gate before its check.
     """
-    if accept:
-        _install_data_gate()
-    token = _accepting_data.set(accept)
+    _install_data_gate()
+    token = _accepting_data.set(True)
     try:
         yield
     finally:

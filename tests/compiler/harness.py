@@ -125,10 +125,20 @@ class Runner:
         sizes = {name: _size(source, call.arguments) for name, source in report.new_arguments}
         constructor = eval(f"partial(Model, {self.case.arguments})", vars(program) | {"partial": partial})
         model = constructor(**sizes, rngs=nnx.Rngs(0))
+        _assert_arrays_are_data(model)
         if any(isinstance(module, LinenToNNX) for _, module in nnx.iter_modules(model)):
             lazy_init(model, *inputs, **flags)
         load_linen_variables(model, variables)
         return model
+
+
+def _assert_arrays_are_data(model):
+    """NNX checks this itself, but not for tracers, and the cases run under a trace."""
+    data = set(map(id, jax.tree.leaves(model)))
+    for path, module in nnx.iter_modules(model):
+        for name, value in vars(module).items():
+            arrays = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, jax.Array)]
+            assert data.issuperset(map(id, arrays)), (*path, name)
 
 
 def _size(source, arguments):

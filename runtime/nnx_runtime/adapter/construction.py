@@ -44,14 +44,13 @@ def construct(
         else:
             arguments[name] = binding.map_modules(adopt, value)
     stacks.stack_fields(adapter, data.stacks, arguments)
-    lenient = any(map(internals.hides_data, arguments.values()))
     arguments.update(
         {name: value for name, value in (("rngs", rngs), ("name", adapter.name)) if name in data.parameters}
     )
     positional = [
         arguments.pop(p.name) for p in data.parameters.values() if p.kind is inspect.Parameter.POSITIONAL_ONLY
     ]
-    with internals.no_linen_parent(), internals.accepting_data(lenient):
+    with internals.no_linen_parent(), internals.accepting_data():
         return cls(*positional, **arguments)
 
 

@@ -1,5 +1,6 @@
 """`lazy_init`: give the wrapped Linen modules in a model their variables."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,10 @@ from nnx_runtime import deferred, internals
 from nnx_runtime.paths import Address, Layout
 from nnx_runtime.wrapper import standalone, storage
 from nnx_runtime.wrapper.module import LinenToNNX
+
+
+class NeedsDataError(ValueError):
+    """The shapes of the inputs are not enough."""
 
 
 def lazy_init(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,7 +49,7 @@ def lazy_init(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     created = deferred.evaluate_apart(rehearse, [inputs[i] for i in abstract]) if abstract else rehearse()
     if created is None:
-        raise ValueError("An initial value depends on the input's data. Give lazy_init real arrays.")
+        raise NeedsDataError("An initial value depends on the input's data. Give lazy_init real arrays.")
     _refuse_untied(wrappers, created)
     for index, wrapper in enumerate(wrappers.values()):
         if index in reached:
@@ -63,7 +68,7 @@ def _split_method(target: Any) -> tuple[nnx.Module, Callable[[Any], Any]]:
         return target, lambda copy: copy
     if inspect.ismethod(target) and isinstance(target.__self__, nnx.Module):
         return target.__self__, target.__func__.__get__
-    if isinstance(getattr(target, "args", [None])[0], LinenToNNX):
+    if isinstance(target, functools.partial) and isinstance(next(iter(target.args), None), nnx.Module):
         return target.args[0], lambda copy: type(target)(target.func, copy, *target.args[1:])
     raise TypeError(f"lazy_init takes an NNX module or one of its methods, not {target!r}.")
 

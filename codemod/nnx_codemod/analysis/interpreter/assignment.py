@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
+from nnx_codemod.analysis.array_containers import makes_container
 from nnx_codemod.analysis.interpreter import probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import widths_name
 from nnx_codemod.analysis.interpreter.quoting import variable_name
@@ -79,7 +80,7 @@ def rebound(value: Value, var: Sym) -> Value:
 def assign(m: Machine, target: ast.expr, value: Value, source: ast.expr | None = None) -> None:
     if name := variable_name(target):
         if name.startswith("self."):
-            _set_attribute(m, name, value, target)
+            _set_attribute(m, name, value, target, source)
         else:
             bind(m, name, value)
             probes.shadow(m, name, value, source)
@@ -147,7 +148,7 @@ def _adopt(m: Machine, name: str, value: Value) -> Value:
     return value
 
 
-def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr) -> None:
+def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr, source: ast.expr | None) -> None:
     if not m.in_setup and m.cls.framework == "nnx":
         return
     if not m.in_setup:
@@ -179,6 +180,9 @@ def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr) -> None:
     step = m.block.steps[-1]
     assert isinstance(step, Assign)
     step.value = code if m.cls.framework == "nnx" else _as_attribute(value, code)
+    is_plain_python = step.value is code and m.cls.framework == "linen" and not isinstance(value, Array)
+    if is_plain_python and source and makes_container(source, m.file, m.cls):
+        step.value = call(DATA, code)
     m.attributes[name] = rebound(value, var)
 
 

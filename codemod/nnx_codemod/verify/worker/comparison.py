@@ -166,7 +166,9 @@ class _Comparison:
     ) -> None:
         precision = converted.original.precision
 
-        def at(point: Point, converted_point: Point, when: str) -> tuple[Results, Results]:
+        def at(
+            point: Point, converted_point: Point, when: str, is_large: bool = False
+        ) -> tuple[Results, Results]:
             with self._in_original():
                 want = expected(point)
             if not is_sound(want):
@@ -179,6 +181,7 @@ class _Comparison:
                     got,
                     precision,
                     lambda: [expected(point.jittered(precision.rounding, s)) for s in range(4)],
+                    is_saturated=is_large,
                 )
             except Mismatch as mismatch:
                 raise Mismatch(mismatch.check, f"{mismatch}{when}", mismatch.path) from None
@@ -194,7 +197,7 @@ class _Comparison:
         for weights, inputs in scales:
             with contextlib.suppress(Unusable):
                 point = start.scaled(weights, inputs)
-                at(point, point, f" with {'small' if inputs < 1 else 'large'} weights and inputs")
+                at(point, point, f" with {'small' if inputs < 1 else 'large'} weights and inputs", inputs > 1)
 
     def _check_fresh_keys(self, converted: Converted, point: Point) -> None:
         """Pinned keys would hide a mask that never changes, or that two layers share."""

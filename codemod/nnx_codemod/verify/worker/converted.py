@@ -11,16 +11,18 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 
+from nnx_codemod.verify.cases import Case
 from nnx_codemod.verify.worker import keys, migration
 from nnx_codemod.verify.worker.decode import Decoder, abstract
 from nnx_codemod.verify.worker.draws import Point, is_weight
 from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.numerics import Arrays, Mismatch, Results, check_layout, flatten
-from nnx_codemod.verify.worker.original import Original
+from nnx_codemod.verify.worker.original import Original, ones
 from nnx_codemod.verify.worker.worlds import Version
 from nnx_runtime import NNXToLinen, boxes, lazy_init, sharding
 from nnx_runtime.paths import Layout, show, state_paths
 from nnx_runtime.weights import WeightMismatchError, load_linen_variables, to_linen_variables
+from nnx_runtime.wrapper.lazy import NeedsDataError
 
 
 class Converted:
@@ -39,6 +41,8 @@ class Converted:
                 self.case, original.inputs
             )  # What it imports is imported outside a trace.
         self._model = self._build(0)
+        if not original.shapes and self.case.method != "__call__" and _variables(self._model):
+            raise Unusable(f"{self.case.method} uses no weights, and no other case creates them")
         wrapped = [place.linen_path for place in Layout(self._model).wrappers]
         if original.frozen and any(path[: len(top)] == top for top in wrapped for path in original.asking):
             raise Unusable("a wrapped Linen module always updates its collections")
@@ -67,10 +71,23 @@ class Converted:
             warnings.filterwarnings("ignore", "lazy_init did not reach")
             if Layout(model).wrappers:
                 migration.set_flags(model, self.original, initializing=True)
-                for method, args, kwargs in calls:
-                    lazy_init(getattr(model, method), *args, **kwargs)
+                for builder in self.original.builders:
+                    self._lazy_init(model, builder)
             migration.set_flags(model, self.original, initializing=False)
         return model
+
+    def _lazy_init(self, model: nnx.Module, call: Case) -> None:
+        """From shapes, or where an initial value depends on the data, from the arrays that the original got."""
+
+        def run(arrays: list[Any]) -> None:
+            args, kwargs = self._decoder().arguments(call, arrays)
+            lazy_init(getattr(model, call.method), *args, **kwargs)
+
+        shapes = [abstract(array) for array in call.arrays]
+        try:
+            run(shapes)
+        except NeedsDataError:
+            run(list(map(ones, shapes)))
 
     def initial(self, seed: int | None = None) -> Arrays:
         """What construction gives: for a seed, or else with every key pinned."""

@@ -13,6 +13,8 @@ import numpy as np
 from flax import nnx
 from flax.core import Scope
 
+from nnx_runtime.adapter.keys import Keyring
+
 _SAMPLERS = ("bernoulli", "normal", "uniform", "categorical", "gumbel", "randint", "truncated_normal")
 #: Part of JAX's cache key, so that a jitted method is not reused across the patches below.
 _mode = jax.make_user_context("")
@@ -26,8 +28,14 @@ def pinned() -> Iterator[None]:
     def constant(*args: Any, **kwargs: Any) -> jax.Array:
         return jax.random.key(20)
 
+    def constant_through_adapter(*args: Any) -> jax.Array:
+        draw(*args)  # which also notes that the module ran
+        return constant()
+
+    draw = Keyring.draw
     with (
         _mode("pinned"),
+        patch.object(Keyring, "draw", constant_through_adapter),
         patch.object(Scope, "make_rng", constant),
         patch.object(nnx.RngStream, "__call__", constant),
     ):

@@ -13,7 +13,7 @@ from nnx_runtime import LinenToNNX, NNXToLinen
 from nnx_runtime.adapter import construction, sizes, solver
 from nnx_runtime.adapter.store import Store
 from nnx_runtime.migration_data import migration_data
-from nnx_runtime.paths import Layout
+from nnx_runtime.paths import Layout, show
 
 #: A method's name, with its positional and keyword arguments.
 Call = tuple[str, list[Any], dict[str, Any]]
@@ -44,6 +44,14 @@ def set_flags(model: nnx.Module, original: Original, *, initializing: bool) -> N
                     answer = stream in original.streams or initializing and stream == "params"
                 case ["is_mutable_collection", collection]:
                     answer = initializing or core.scope.in_filter(original.mutable, collection)
+                case ["uses_collection", collection]:
+                    answer = initializing or any(
+                        path.startswith(f"{collection}/") for path in original.shapes
+                    )
+                case ["has_variable", collection, name]:
+                    answer = (
+                        not initializing and show(collection, (*place.linen_path, name)) in original.shapes
+                    )
                 case _:
                     raise ValueError(f"linen_flags cannot ask {question!r}")
             setattr(place.module, attribute, answer)

@@ -128,11 +128,18 @@ def check_layout(check: str, expected: Mapping[str, Any], actual: Mapping[str, A
 
 
 def check_values(
-    expected: Results, actual: Results, precision: Precision, jittered: Callable[[], Sequence[Results]]
+    expected: Results,
+    actual: Results,
+    precision: Precision,
+    jittered: Callable[[], Sequence[Results]],
+    *,
+    is_saturated: bool = False,
 ) -> float:
     """Return the largest relative difference, or raise `Mismatch`.
 
     `jittered` reruns the original with its numbers rounded differently. It is called only if needed.
+    A saturated softmax gives gradients that cancel, to zero or to a rounding error of their large terms,
+    so with `is_saturated` all gradients share one scale.
     """
     reruns = functools.cache(jittered)
     worst = 0.0
@@ -141,6 +148,7 @@ def check_values(
         overall = max((magnitude(a) for a in expected[check].values() if is_float(a)), default=0.0)
         for path, want in expected[check].items():
             got, scale = actual[check][path], magnitude(want)
+            scale = overall if is_saturated and check == "gradients" else scale
             if not is_float(want):
                 if not np.array_equal(want, got) and all(
                     np.array_equal(want, r[check][path]) for r in reruns()

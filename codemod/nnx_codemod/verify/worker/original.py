@@ -121,7 +121,7 @@ class Original:
             # Only the initializers run, one by one, so NNX reuses their compiled code.
             boxed = deferred.evaluate_apart(lambda inputs: self._init(key, inputs), [inputs])
             if boxed is None:  # They depend on the data.
-                boxed = jax.jit(functools.partial(self._init))(key, jax.tree.map(_ones, inputs))
+                boxed = jax.jit(functools.partial(self._init))(key, jax.tree.map(ones, inputs))
             return jax.device_get(flatten(boxes.bare(self._without_traces(boxed))))
 
     def _builder_inputs(self) -> list[list[Any]]:
@@ -189,7 +189,7 @@ class Original:
             yield
 
 
-def _ones(like: jax.ShapeDtypeStruct) -> Any:
+def ones(like: jax.ShapeDtypeStruct) -> Any:
     if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
         return jax.random.split(jax.random.key(0), like.shape)
     return np.ones(like.shape, like.dtype)
