@@ -129,8 +129,7 @@ def _problems(
     any_fit: bool,
 ) -> Iterator[str]:
     collections = {place.collection for place in layout.variables}
-    # What `sow` left in the tree is output, not state.
-    extra = [show(*at) for at, value in left.items() if at[0] in collections or type(value) is not tuple]
+    extra = [show(*at) for at, value in left.items() if at[0] in collections or not _is_by_product(at, value)]
     lacking = [place for place in layout.variables if place not in found]
     for place in lacking:
         if not any_fit or place.address not in absent:
@@ -145,6 +144,13 @@ def _problems(
             if expected and expected != given:
                 shapes = [", ".join(map(str, each)) for each in (given, expected)]
                 yield f"{show(*place.address)} has shape {shapes[0]}, expected {shapes[1]}"
+
+
+def _is_by_product(address: Address, value: Any) -> bool:
+    """What `sow` left in the tree is output, not state, and so are the zeros that `perturb` made."""
+    if address[0] != "perturbations":
+        return type(value) is tuple
+    return isinstance(value, (jax.core.Tracer, jax.ShapeDtypeStruct)) or not np.any(value)
 
 
 def _nearest(name: str, names: list[str]) -> str:

@@ -167,6 +167,7 @@ CASES = {
         ("", "import flax.linen as nn\nv = NNXToLinen(MLP, nn.Dense(3)).init(KEY, X)  # here"),
         ("", "v = NNXToLinen(MLP).init(KEY, X, method='encode')  # here"),
         ("", "v = NNXToLinen(MLP).init(KEY, *[X])  # here"),
+        ("from flax import nnx\nclass Own(nnx.Linear): ...\n", "v = NNXToLinen(Own, 2).init(KEY, X)  # here"),
     ],
     "unsupported-form": [
         (STATE, "if Y[0]: state = step(state)  # here"),

@@ -133,11 +133,13 @@ class Runner:
 
 
 def _assert_arrays_are_data(model):
-    """NNX checks this itself, but not for tracers, and the cases run under a trace."""
+    """NNX refuses an unmarked container of arrays, but not one of tracers, and the cases run under a trace."""
     data = set(map(id, jax.tree.leaves(model)))
     for path, module in nnx.iter_modules(model):
         for name, value in vars(module).items():
-            arrays = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, jax.Array)]
+            arrays = [
+                leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, jax.Array) and leaf is not value
+            ]
             assert data.issuperset(map(id, arrays)), (*path, name)
 
 

@@ -42,6 +42,14 @@ def test_to_nnx_gives_an_ordinary_model(variables, example):
     assert not np.array_equal(model.encoder(x, True), model.encoder(x, True))
 
 
+def test_perturbations_are_dropped_only_while_they_are_zero(variables):
+    adapter = NNXToLinen(Converted.Coder, 5)
+    model = adapter.to_nnx(variables | {"perturbations": {"hidden": jnp.zeros(3)}})
+    assert_same(to_linen_variables(model), variables)
+    with pytest.raises(ValueError, match="unexpected perturbations/hidden"):
+        adapter.to_nnx(variables | {"perturbations": {"hidden": jnp.ones(3)}})
+
+
 def test_a_layer_that_never_ran_loads_as_absent(variables):
     model = nnx.eval_shape(coder)
     load_linen_variables(model, variables)

@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from nnx_codemod.cli import main
 from nnx_codemod.convert import Options
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.report.model import ClassId, ClassReport, Conversion, Outcome
@@ -12,6 +14,7 @@ from nnx_codemod.verify.gate import convert_verified
 from nnx_codemod.verify.render import VerificationReport
 from nnx_codemod.verify.results import Branch, Failure, MeshRun, Status, Verdict, Verification
 from nnx_codemod.verify.settings import Settings
+from tests.compiler.case import CASES
 
 HEADER = "from flax import linen as nn, nnx\nfrom nnx_runtime import LinenToNNX\n"
 LINEN_CHILD = """
@@ -112,3 +115,24 @@ def test_the_three_formats():
     data = json.loads(json.dumps(full.json()))
     assert data["summary"] == {"verified": 1, "unverified": 1, "failed": 1, "demoted": 0}
     assert data["classes"][2]["failure"]["submodule"] == "a/b"
+
+
+RIGHT_BUT_AWKWARD = [
+    "layer_subclasses/standardized-kernel",
+    "layers/cross-attention",
+    "lifts/raw-vmap-over-a-field",
+    "lifts/scanned-method-over-the-second-axis",
+    "relations/jitted-call-with-a-wrapped-layer",
+    "sizes/residual-round-an-unknown-child",
+    "state/perturb",
+]
+
+
+def test_the_compilers_own_output_is_not_demoted(tmp_path):
+    for number, case in enumerate(map(CASES.get, RIGHT_BUT_AWKWARD)):
+        call = f"x = jnp.ones({tuple(case.shape)})\nmodel.init(jax.random.key(0), {case.inputs})\n"
+        (tmp_path / f"case{number}.py").write_text(case.program["program.py"] + call)
+    result = CliRunner().invoke(main, [str(tmp_path), "--verify", "--format", "json"])
+    verdicts = json.loads(result.stdout)["verification"]["classes"]
+    assert len({verdict["path"] for verdict in verdicts}) == len(RIGHT_BUT_AWKWARD)
+    assert [(v["path"], v["name"], v["failure"]) for v in verdicts if v["status"] != "verified"] == []

@@ -8,6 +8,7 @@ from functools import cached_property
 from nnx_codemod.callers.callables import parameter_names, positional_names
 from nnx_codemod.callers.lookup import Lookup, literal
 from nnx_codemod.project.file import parameters
+from nnx_codemod.rules.layers import EXTENSIBLE
 
 _SET_BY_ADAPTER = frozenset({"linen_flags", "linen_state", "linen_format"})
 #: Methods of either kind of module whose effect depends on what `apply` allows.
@@ -44,6 +45,11 @@ class ModelClass:
             definitions = map(self.lookup.definition, bases)
             found += [base for base in definitions if isinstance(base, ast.ClassDef) and base not in found]
         return found
+
+    @property
+    def extends_a_layer(self) -> bool:
+        bases = {self.lookup.external(base) for node in self._ancestry for base in node.bases}
+        return any(rule.twin in bases for rule in EXTENSIBLE.values())
 
     def method(self, name: str) -> ast.FunctionDef | None:
         statements = (statement for node in self._ancestry for statement in node.body)

@@ -20,6 +20,10 @@ def check_arguments(t: Tracer, flow: Flow) -> None:
     model_class, lookup = flow.model_class, t.lookup
     if place := model_class.other_state:
         t.block([flow], place, "other-collections", "the model uses {}")
+    if model_class.extends_a_layer:
+        t.block(
+            [flow], flow.call, "constructor-arguments", "{} has the arguments of Linen's layer, not of NNX's"
+        )
     fields = {field.arg: field for field in model_class.fields}
     factories = literal(model_class.data("linen_factories"), {})
     for name, argument in zip([*fields, *[""] * len(flow.arguments)], flow.arguments):

@@ -38,6 +38,8 @@ PRECISIONS = {
 }
 #: If rounding alone can move a result by this share, a difference within it proves nothing.
 _CHAOS = 0.25
+#: One rounding of a logit in the thousands. A saturated softmax hides it from its result, but not from its gradient.
+_SATURATED = 1e-3
 
 
 class Mismatch(Exception):
@@ -138,8 +140,7 @@ def check_values(
     """Return the largest relative difference, or raise `Mismatch`.
 
     `jittered` reruns the original with its numbers rounded differently. It is called only if needed.
-    A saturated softmax gives gradients that cancel, to zero or to a rounding error of their large terms,
-    so with `is_saturated` all gradients share one scale.
+    With `is_saturated`, all gradients share one scale and a wider tolerance.
     """
     reruns = functools.cache(jittered)
     worst = 0.0
@@ -148,7 +149,6 @@ def check_values(
         overall = max((magnitude(a) for a in expected[check].values() if is_float(a)), default=0.0)
         for path, want in expected[check].items():
             got, scale = actual[check][path], magnitude(want)
-            scale = overall if is_saturated and check == "gradients" else scale
             if not is_float(want):
                 if not np.array_equal(want, got) and all(
                     np.array_equal(want, r[check][path]) for r in reruns()
@@ -156,6 +156,8 @@ def check_values(
                     raise Mismatch(check, f"{_named(path)} differs in {np.sum(want != got)} places", path)
                 continue
             error, allowed = distance(want, got), precision.tolerance * scale
+            if is_saturated and check == "gradients":
+                allowed = max(precision.tolerance, _SATURATED) * overall
             if not error <= allowed:
                 noise = [distance(want, rerun[check][path]) for rerun in reruns()]
                 allowed += precision.margin * max(filter(np.isfinite, noise), default=0.0)
@@ -167,6 +169,8 @@ def check_values(
                 if allowed > _CHAOS * overall:
                     raise Unusable(f"rounding alone changes the original's {check} too much to compare them")
                 scale = overall  # The array may be nothing but rounding, as is the gradient of a bias before a norm.
+            elif error > precision.tolerance * scale:
+                scale = overall
             worst = max(worst, error / scale if error else 0.0)
     return worst
 
