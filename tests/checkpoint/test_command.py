@@ -78,7 +78,9 @@ def test_a_terminal_gets_a_progress_bar(capsys, monkeypatch, source, tmp_path):
 
 
 def test_terminating_the_command_stops_its_process_and_imports_no_jax(source, tmp_path):
-    (tmp_path / "slow.py").write_text("import time\nprint('importing', flush=True)\ntime.sleep(60)\n")
+    # Python does not wake from a sleep for a signal that came just before it, so the sleeps are short.
+    waiting = "for _ in range(600):\n    time.sleep(0.1)\n"
+    (tmp_path / "slow.py").write_text(f"import time\nprint('importing', flush=True)\n{waiting}")
     script = "import sys; sys.modules['jax'] = None; from nnx_codemod.cli import main; main()"
     arguments = [sys.executable, "-c", script, "checkpoint", "linen", "out", "--model", "slow:build"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
