@@ -11,7 +11,7 @@ import traceback
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import flax
@@ -82,21 +82,27 @@ def _hides_data(value: Any) -> bool:
     return any(map(nnx.is_data, jax.tree.leaves(value, is_leaf=nnx.is_data)))
 
 
+def _acceptable(value: Any) -> Any:
+    try:
+        return nnx.data(value) if _hides_data(value) else value
+    except (TypeError, ValueError):  # from keys that cannot be sorted
+        return types.MappingProxyType(value) if isinstance(value, Mapping) else value
+
+
 @functools.cache
 def _install_data_gate() -> None:
     strict = nnx.Pytree._setattr
 
     def _setattr(self: nnx.Pytree, name: str, value: Any) -> None:
-        if _accepting_data.get() and _hides_data(value):
-            value = nnx.data(value)
-        strict(self, name, value)
+        strict(self, name, _acceptable(value) if _accepting_data.get() else value)
 
     nnx.Pytree._setattr = _setattr  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager
 def accepting_data() -> Iterator[None]:
-    """Within this thread and block, store containers of arrays or modules as `nnx.data` unasked.
+    """Within this thread and block, store containers of arrays or modules as `nnx.data` unasked, and
+    dicts whose keys have no order as read-only views.
 
     NNX has no switch for this, so the first use puts a gate before its check.
     """

@@ -6,6 +6,7 @@ import ast
 from dataclasses import replace
 
 from nnx_codemod.analysis.array_containers import makes_container
+from nnx_codemod.analysis.enum_keys import has_enum_keys
 from nnx_codemod.analysis.interpreter import probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import widths_name
 from nnx_codemod.analysis.interpreter.quoting import variable_name
@@ -183,6 +184,10 @@ def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr, source: 
     is_plain_python = step.value is code and m.cls.framework == "linen" and not isinstance(value, Array)
     if is_plain_python and source and makes_container(source, m.file, m.cls):
         step.value = call(DATA, code)
+    if source and m.cls.framework == "linen" and has_enum_keys(source, m.file, m.index):
+        if step.value is not code:
+            m.refuse("unusual-code", f"`{name}` holds layers or arrays under keys that NNX cannot sort", node)
+        step.value = call(Library("types.MappingProxyType"), code)
     m.attributes[name] = rebound(value, var)
 
 

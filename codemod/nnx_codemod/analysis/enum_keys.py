@@ -1,0 +1,39 @@
+"""Dicts whose keys are members of a plain `Enum`. NNX sorts the keys of any dict that a module stores, and those have no order."""
+
+from __future__ import annotations
+
+import ast
+
+from nnx_codemod.project.file import File
+from nnx_codemod.project.index import Definition, Index
+from nnx_codemod.project.nodes import descendants
+
+
+def has_enum_keys(node: ast.expr, file: File, index: Index) -> bool:
+    keys = _keys(node)
+    for binding in file.scope_of(node).lookup(node.id) if isinstance(node, ast.Name) else ():
+        keys += _keys(binding.value)
+        items = (part for part in descendants(binding.scope.node) if isinstance(part, ast.Subscript))
+        keys += [
+            i.slice for i in items if isinstance(i.ctx, ast.Store) and ast.dump(i.value) == ast.dump(node)
+        ]
+    return any(
+        _is_plain_enum(key.value if isinstance(key, ast.Attribute) else key, file, index) for key in keys
+    )
+
+
+def _keys(node: ast.expr | None) -> list[ast.expr]:
+    """For `{kind: ... for kind in Kind}`, the class itself."""
+    if isinstance(node, ast.DictComp):
+        return [each.iter for each in node.generators if ast.unparse(each.target) == ast.unparse(node.key)]
+    return [key for key in node.keys if key] if isinstance(node, ast.Dict) else []
+
+
+def _is_plain_enum(node: ast.expr, file: File, index: Index) -> bool:
+    target = index.resolve(node, file)
+    if not isinstance(target, Definition) or not isinstance(target.node, ast.ClassDef):
+        return False
+    return [index.external_name(base, target.file) for base in target.node.bases] in (
+        ["enum.Enum"],
+        ["enum.Flag"],
+    )
