@@ -84,3 +84,20 @@ def test_a_notebook(project):
     assert third == "%%time\nmodel = NNXToLinen(Block, 3)\n!echo Block(3)"
     assert [{**cell, "source": source} for cell, source in zip(after, sources)] == cells
     project.run(".", "--check")
+
+
+@pytest.mark.parametrize(
+    "source, outcome, expected",
+    [
+        ("model = blocks.Block(3)", "native", "model = NNXToLinen(blocks.Block, 3)"),
+        ("# model = blocks.Block(3)", "native", "# model = blocks.Block(3)"),
+        ("model = build('blocks.Block')", "wrapped", "model = build('blocks.Block')"),
+    ],
+)
+def test_a_notebook_is_read_as_code_and_not_as_a_configuration(project, source, outcome, expected):
+    cells = [{"cell_type": "code", "metadata": {}, "source": text} for text in ("import blocks", source)]
+    notebook = json.dumps({"cells": cells, "metadata": {}, "nbformat": 4})
+    project.write({"blocks.py": BLOCK, "demo.ipynb": notebook})
+    (entry,) = project.json(".")["classes"]
+    assert entry["outcome"] == outcome
+    assert json.loads(project.files()["demo.ipynb"])["cells"][1]["source"] == expected

@@ -116,9 +116,9 @@ def _named_in_text(classes: Classes) -> Found:
     )
     for path, text in [*texts, *((file.path, file.text) for file in classes.files.values())]:
         pattern = (
-            r"""["']([\w.]+[.:]|[^"'\n]*= *@[\w./]*?)(\w+)(?:\(\))?["']"""
-            if path.suffix == ".py"
-            else r"(@[\w./]*?|[\w.]+[.:])(\w+)\b(?!\.)"
+            r"(@[\w./]*?|[\w.]+[.:])(\w+)\b(?!\.)"
+            if path.name.endswith(_CONFIGURATION_SUFFIXES)
+            else r"""["']([\w.]+[.:]|[^"'\n]*= *@[\w./]*?)(\w+)(?:\(\))?["']"""
         )
         for match in re.finditer(pattern, text):
             qualifier = re.findall(r"\w+", match[1])[-1:]
