@@ -28,6 +28,7 @@ from nnx_codemod.analysis.symbols import (
     Span,
     Sym,
     Text,
+    any_of,
     constant,
 )
 from nnx_codemod.rules.linen_names import stored_name
@@ -181,6 +182,8 @@ class Renderer:
         then, otherwise = self(sym.then, level + 1), self(sym.otherwise, level)
         if then == otherwise:
             return self.render(settled(sym.then))
+        if isinstance(rest := self.in_place(sym.otherwise), Cond) and self(rest.then, level + 1) == then:
+            return self._conditional(Cond(any_of(sym.test, rest.test), sym.then, rest.otherwise))
         test = self(sym.test, level + 1)
         if otherwise == "None" and test == f"{then} is not None":
             return self.render(settled(sym.then))
@@ -205,6 +208,10 @@ class Renderer:
             rest = PRECEDENCE["neg"] if name == "**" else level + 1
             return f" {name} ".join(self(arg, rest if i else first) for i, arg in enumerate(args)), level
         return self._bracketed(name, args), ATOM
+
+    def in_place(self, sym: Sym) -> Sym:
+        """What is written where `sym` stands."""
+        return settled(sym)
 
     def inverse(self, test: Sym) -> Sym | None:
         """A better way to write `not test`, if there is one."""

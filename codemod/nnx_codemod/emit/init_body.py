@@ -234,6 +234,10 @@ class InitBody(Renderer):
             )
         return super().render(sym)
 
+    def in_place(self, sym: Sym) -> Sym:
+        sym = settled(sym)
+        return self.in_place(self.inlined[sym]) if isinstance(sym, Var) and sym in self.inlined else sym
+
     def inverse(self, test: Sym) -> Sym | None:
         code = self.staged.sizes.code(test) if isinstance(test, Query) else None
         return negated(code) if isinstance(code, Op) else None
