@@ -52,9 +52,14 @@ GROUPS = [
         names.LIFTED_CONTROL_FLOW,
     ),
     (
+        "Lifted gradients",
+        "These become their NNX namesakes, if no code looks into [the module's gradient](limits.md#lifted-functions).",
+        names.LIFTED_GRADIENTS,
+    ),
+    (
         "Functions that need a Linen scope",
         "A class that uses one on itself stays Linen (`linen-transform`).",
-        names.SCOPE_BOUND - names.LIFTED_CONTROL_FLOW,
+        names.SCOPE_BOUND - names.LIFTED_CONTROL_FLOW - names.LIFTED_GRADIENTS,
     ),
     (
         "Left as they are",

@@ -72,6 +72,9 @@ def test_each_step_works_and_the_last_gives_the_code_of_one_full_run(project, na
         "state/variable-in-setup",
         "lifted_functions/cond",
         "lifted_functions/vmap-stacks-a-layer",
+        "lifted_gradients/maps-over-the-gradient",
+        "lifted_gradients/over-the-module-itself",
+        "lifted_gradients/gradient-of-the-input",
     ],
 )
 def test_a_later_parent_sees_the_sizes_of_a_converted_child(name):
@@ -95,6 +98,10 @@ def test_a_later_parent_sees_the_sizes_of_a_converted_child(name):
         "layer_subclasses/in-a-factory-field",
         "lifted_functions/scan-over-a-cell-in-a-field",
         "lifted_functions/vmap-stacks-a-field",
+        "lifted_gradients/over-a-class-of-the-project",
+        "lifted_gradients/over-a-layer-that-is-held-twice",
+        "lifted_gradients/over-a-layer-that-is-also-in-a-sequence",
+        "lifted_gradients/over-a-module-with-an-array",
         "lifts/raw-vmap-over-a-field",
     ],
 )

@@ -124,7 +124,13 @@ OTHERS = {
     "bitcast_convert_type": lambda x, *, new_dtype: x.view(new_dtype),
 }
 #: Primitives that only call a traced function, with the parameter that holds it.
-CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
+CALLS = {
+    "jit": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "remat2": "jaxpr",
+}
 
 
 def _is_key(variable):

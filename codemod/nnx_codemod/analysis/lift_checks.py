@@ -6,8 +6,10 @@ import ast
 from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.gradient_uses import check_gradient_uses
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.lifted_methods import jitted, rematerialised, scanned
+from nnx_codemod.analysis.parameter_trees import is_parameter_tree
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.symbols import Library
 from nnx_codemod.project.nodes import descendants
@@ -16,7 +18,9 @@ from nnx_codemod.rules.linen_names import LIFTS, linen_name
 if TYPE_CHECKING:
     from nnx_codemod.analysis.staging import Staged
 
-_NNX_TRANSFORMS = {f"nnx.{name}" for name in "scan vmap remat jit cond switch while_loop".split()}
+_NNX_TRANSFORMS = {
+    f"nnx.{name}" for name in "scan vmap remat jit cond switch while_loop vjp custom_vjp".split()
+}
 
 
 def check_lifted_code(staged: Staged) -> None:
@@ -26,10 +30,11 @@ def check_lifted_code(staged: Staged) -> None:
             _check_method(staged, owner, method)
             _hand_over_self(staged, owner, method)
     for node, file in found.lifted_functions.items():
-        if node not in found.lifted_functions_run:
+        if node not in found.lifted_functions_run and node not in found.custom_gradients:
             raise Unsupported(
                 "linen-transform", "the calls of this lifted function cannot be seen", node, file
             )
+    _check_gradients(staged)
     for site, pairs in staged.sites.items():
         if site.stacked_by and site.holder and site.stacked_by.node is site.holder.node:
             if site.holder.lazy:
@@ -40,6 +45,15 @@ def check_lifted_code(staged: Staged) -> None:
             raise site.problem(
                 "linen-transform", f"`{site.label}` is stacked by a transform, and also used outside it"
             )
+
+
+def _check_gradients(staged: Staged) -> None:
+    found = staged.m.found
+    for site, (node, file) in found.differentiated.items():
+        if not (is_parameter_tree(site) if site else staged.summary.is_parameter_tree):
+            message = "it differentiates a module that holds more than parameters, or holds one twice"
+            raise Unsupported("linen-transform", message, node, file)
+    check_gradient_uses(found.vjps, [*found.custom_gradients.values()], staged.cls.index)
 
 
 def _hand_over_self(staged: Staged, owner: ModuleClass, method: ast.FunctionDef) -> None:

@@ -16,6 +16,7 @@ from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Home
 from nnx_codemod.analysis.lift_checks import runs_transforms
+from nnx_codemod.analysis.parameter_trees import holds_only_parameters
 from nnx_codemod.analysis.program import Assign
 from nnx_codemod.analysis.site import Eager, Export, ProbedField
 from nnx_codemod.analysis.size_arguments import input_facts, source_of
@@ -142,6 +143,7 @@ def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callabl
     summary.collections = frozenset().union(*(site.collections for site in sites)) - {"params"}
     for member in (member for member in m.found.members if member.kind == "flag"):
         note_question(summary, *member.key)
+    summary.is_parameter_tree = holds_only_parameters(m, summary, sites)
     return summary
 
 

@@ -116,6 +116,8 @@ class Summary:
     #: NNX's transforms write all variables back, so such a module is changed by a call as one with state is.
     runs_transforms: bool = False
     sows: bool = False
+    #: Whether its leaves as a pytree are its parameters, each once.
+    is_parameter_tree: bool = False
     #: Set if it extends one of Flax's layers, and is built as that one is.
     layer: LayerRule | None = None
 

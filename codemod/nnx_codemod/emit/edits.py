@@ -67,7 +67,7 @@ class Edits:
 
     def remove(self, statement: ast.stmt, *, with_comments: bool = False, keep_blank: bool = False) -> None:
         """Delete a statement's lines. The caller sees to it that the block is not left empty."""
-        if not self.owns_its_lines(statement):
+        if not self.file.owns_its_lines(statement):
             self.replace_span(*self.file.span(statement), "pass", outermost=True)
             return
         line = self.file.first_line(statement) - len(self.file.lines_above(statement)) * with_comments
@@ -79,12 +79,6 @@ class Edits:
         first = self.file.first_line(statement) - len(above)
         count = next((i for i, line in enumerate(above) if line), len(above))
         self.replace_span(self.file.line_starts[first - 1], self.file.line_starts[first + count - 1], "")
-
-    def owns_its_lines(self, statement: ast.stmt) -> bool:
-        start, end = self.file.span(statement)
-        before = self.file.text[self.file.line_starts[statement.lineno - 1] : start]
-        after = self.file.text[end : self.file.line_starts[statement.end_lineno or 0]]
-        return not before.strip() and bool(re.match(r"\s*(#|$)", after))
 
     def text_of(self, node: ast.AST) -> str:
         return self.text_between(*self.file.span(node), edges=False)
@@ -107,7 +101,7 @@ class Edits:
         for statement in sorted(self._touched, key=self.file.span):
             if isinstance(statement, ast.FunctionDef | ast.For | ast.If):
                 self._rewrap(statement, self.file.span(statement)[0], self.end_of_header(statement))
-            elif not hasattr(statement, "body") and self.owns_its_lines(statement):
+            elif not hasattr(statement, "body") and self.file.owns_its_lines(statement):
                 self._rewrap(statement, *self.file.span(statement))
         self._touched.clear()
         return self.text_between(0, len(self.file.text))

@@ -201,7 +201,7 @@ class _Tidier:
         else:
             block = self.file.tree.body
         early = [s for s in self.statements if s in block and (self._is_early(s) or s is flax)]
-        early = [s for s in early if self.edits.owns_its_lines(s)]
+        early = [s for s in early if self.edits.file.owns_its_lines(s)]
         peers = [
             s for s in early if (_top_module(s) in sys.stdlib_module_names) == is_standard and _top_module(s)
         ]

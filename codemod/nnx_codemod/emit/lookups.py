@@ -256,7 +256,7 @@ class Lookups:
             name
             and (name == code or is_attribute)
             and statement not in self.survivors.removed
-            and edits.owns_its_lines(statement)
+            and edits.file.owns_its_lines(statement)
         ):
             self.survivors.removed.add(statement)
             for node in descendants(site.anchor_frame.node) if is_attribute else ():

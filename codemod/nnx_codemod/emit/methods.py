@@ -19,6 +19,7 @@ from nnx_codemod.analysis.symbols import ATOM, Sym, walk
 from nnx_codemod.analysis.variable_code import variable_type
 from nnx_codemod.emit.attribute_reads import new_read
 from nnx_codemod.emit.code import PRECEDENCE, Renderer
+from nnx_codemod.emit.custom_gradients import write_custom_gradient
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.empty_arms import skip_empty_arms
 from nnx_codemod.emit.lookups import Lookups
@@ -95,6 +96,9 @@ class MethodEditor:
             self._replace(node, code, file)
         for node, (edit, file) in self.call_edits.items():
             self._edit_call(node, edit, file)
+        customs = {c.node: c for staged in self.family for c in staged.m.found.custom_gradients.values()}
+        for node, custom in customs.items():
+            write_custom_gradient(custom, self.outputs[custom.file], self._render(node, custom.file))
         self._write_factory_flags()
         for staged in self.family:
             self._write_late_variables(staged)

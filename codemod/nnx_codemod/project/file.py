@@ -178,6 +178,12 @@ class File:
             above.append(line)
         return above[::-1]
 
+    def owns_its_lines(self, statement: ast.stmt) -> bool:
+        start, end = self.span(statement)
+        before = self.text[self.line_starts[statement.lineno - 1] : start]
+        after = self.text[end : self.line_starts[statement.end_lineno or 0]]
+        return not before.strip() and bool(re.match(r"\s*(#|$)", after))
+
     def comment_after(self, statement: ast.stmt) -> str:
         """The comment that ends a statement's last line, with the space before it."""
         rest = self.text[self.span(statement)[1] : self.line_starts[statement.end_lineno or 0] - 1]

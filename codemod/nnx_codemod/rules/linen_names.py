@@ -28,6 +28,7 @@ PARTITIONING = frozenset({"with_partitioning", "with_logical_partitioning"})
 #: Lifted transforms that have an NNX form.
 LIFTS = frozenset({"remat", "checkpoint", "jit", "scan", "vmap"})
 LIFTED_CONTROL_FLOW = frozenset({"cond", "switch", "while_loop"})
+LIFTED_GRADIENTS = frozenset({"custom_vjp", "vjp"})
 
 #: Translated as part of the class.
 STRUCTURE = frozenset({"Module", "compact", "nowrap", "share_scope", "RNNCellBase"})
@@ -40,10 +41,14 @@ SCOPE_FREE = frozenset(
     "enable_named_call disable_named_call override_named_call apply init init_with_output tabulate BatchApply".split()
 )
 
-#: These act on a Linen scope. Other than control flow they have no translation: a class that uses one stays Linen.
-SCOPE_BOUND = LIFTED_CONTROL_FLOW | frozenset(
-    "compact_name_scope intercept_methods map_variables remat_scan fold_rngs named_call add_metadata_axis "
-    "custom_vjp grad jvp value_and_grad vjp".split()
+#: These act on a Linen scope. Those that are listed here have no translation: a class that uses one stays Linen.
+SCOPE_BOUND = (
+    LIFTED_CONTROL_FLOW
+    | LIFTED_GRADIENTS
+    | frozenset(
+        "compact_name_scope intercept_methods map_variables remat_scan fold_rngs named_call add_metadata_axis "
+        "grad jvp value_and_grad".split()
+    )
 )
 
 #: Modules with no NNX twin: they are held in `LinenToNNX`.

@@ -10,6 +10,7 @@ from nnx_codemod.analysis.interpreter import (
     functions,
     lifted_control,
     lifted_functions,
+    lifted_gradients,
     lifts,
     nnx_code,
     sequences,
@@ -48,7 +49,9 @@ from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import Call
 from nnx_codemod.rules.linen_names import LIFTED_CONTROL_FLOW, LIFTS, PARTITIONING, SCOPE_BOUND, linen_name
 
-_SAME_SHAPES = frozenset({"jax.jit", "jax.checkpoint", "jax.remat", "jax.named_call", "flax.nnx.remat"})
+_SAME_SHAPES = frozenset(
+    {"jax.jit", "jax.checkpoint", "jax.remat", "jax.named_call", "flax.nnx.remat", "flax.nnx.custom_vjp"}
+)
 PARTITIONED = Library("flax.nnx.with_partitioning")
 
 
@@ -75,6 +78,12 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         return lifted_control.read_back(m, name, arguments, node)
     if short in LIFTED_CONTROL_FLOW:
         return lifted_control.call_control_flow(m, short, arguments, node)
+    if name == "flax.nnx.vjp" and values:
+        return lifted_gradients.read_back_vjp(m, arguments, node)
+    if short == "vjp":
+        return lifted_gradients.call_vjp(m, arguments, node)
+    if short == "custom_vjp":
+        return lifted_gradients.define_custom_vjp(m, arguments, node)
     if short in SCOPE_BOUND or short.startswith("partitioning.") and "constraint" not in short:
         m.refuse("linen-transform", f"`nn.{short}` needs a Linen scope", node)
     if values and (short in LIFTS or name in _SAME_SHAPES or name == "jax.vmap"):
@@ -113,6 +122,8 @@ def call_transformed(m: Machine, function: Transformed, arguments: Arguments, no
     if function.transform.startswith("flax.nnx."):
         result = lifted_functions.read_back(m, function, arguments, node)
         return result or nnx_code.call_nnx_transform(m, function, arguments, node)
+    if function.transform == lifted_gradients.CUSTOM_VJP:
+        return lifted_gradients.call_custom_vjp(m, function, arguments, node)
     if function.transform.startswith("flax.linen.") and isinstance(function.target, Function):
         return lifted_functions.call_lifted_function(m, function, arguments, node)
     if function.transform.startswith("flax.linen."):

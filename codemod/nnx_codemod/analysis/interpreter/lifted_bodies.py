@@ -21,6 +21,7 @@ from nnx_codemod.analysis.values import (
     Variable,
     members,
 )
+from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import descendants
 
 
@@ -37,6 +38,8 @@ class Body:
     members: dict[Member, None] = field(default_factory=dict)
     #: Fields that hold modules, of which anything may be true.
     fields: dict[str, None] = field(default_factory=dict)
+    #: One of the functions, which the others may hand the module to.
+    may_call: ast.AST | None = None
 
     def __post_init__(self) -> None:
         m, value = self.m, self.module.value
@@ -96,8 +99,16 @@ class Body:
 
     def _check_uses_of_module(self, function: Function) -> None:
         for name in self._uses_of_module(function) if self.is_own else ():
-            if name.id != "self" and not isinstance(function.file.parent(name), ast.Attribute):
+            if name.id != "self" and not self._is_followed(name, function.file):
                 self.refuse(f"has a function that hands `{name.id}` to other code")
+
+    def _is_followed(self, name: ast.Name, file: File) -> bool:
+        parent = file.parent(name)
+        if not isinstance(parent, ast.Call):
+            return isinstance(parent, ast.Attribute)
+        bindings = file.scope_of(name).lookup(getattr(parent.func, "id", ""))
+        is_sibling = [binding.node for binding in bindings] == [self.may_call] and parent.args[:1] == [name]
+        return is_sibling or self.m.index.external_name(parent.func, file) == "flax.linen.vjp"
 
     def _note_attributes(self, functions: Iterable[ast.AST]) -> None:
         m = self.m

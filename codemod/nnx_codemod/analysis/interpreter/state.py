@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn, Protocol
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.gradient_uses import CustomGradient
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Assign, Block, Guard, Loop, Step
 from nnx_codemod.analysis.site import Level, Member, Site
@@ -161,6 +162,10 @@ class Findings:
     #: The transforms that lift a function, and the NNX form of those that were called.
     lifted_functions: dict[ast.Call, File] = field(default_factory=dict)
     lifted_functions_run: dict[ast.Call, Sym] = field(default_factory=dict)
+    #: The calls of `nn.vjp` and `nn.custom_vjp`, and the layers that they differentiate. `None` is the module itself.
+    vjps: dict[ast.Call, File] = field(default_factory=dict)
+    custom_gradients: dict[ast.Call, CustomGradient] = field(default_factory=dict)
+    differentiated: dict[Site | None, tuple[ast.Call, File]] = field(default_factory=dict)
     #: Fields whose module runs in a scan that hid all from it but its parameters.
     shared_fields: dict[str, None] = field(default_factory=dict)
     #: Fields whose module is mapped over rows, with their number or the field that gives it.
