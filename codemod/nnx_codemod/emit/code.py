@@ -182,8 +182,12 @@ class Renderer:
         then, otherwise = self(sym.then, level + 1), self(sym.otherwise, level)
         if then == otherwise:
             return self.render(settled(sym.then))
-        if isinstance(rest := self.in_place(sym.otherwise), Cond) and self(rest.then, level + 1) == then:
-            return self._conditional(Cond(any_of(sym.test, rest.test), sym.then, rest.otherwise))
+        tests, rest = [sym.test], self.in_place(sym.otherwise)
+        while isinstance(rest, Cond) and self(rest.then, level + 1) == then:
+            tests.append(rest.test)
+            rest = self.in_place(rest.otherwise)
+        if len(tests) > 1:
+            return self._conditional(Cond(any_of(*tests), sym.then, rest))
         test = self(sym.test, level + 1)
         if otherwise == "None" and test == f"{then} is not None":
             return self.render(settled(sym.then))
