@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.values import Function
-from nnx_codemod.project.file import FUNCTIONS, Binding, File
+from nnx_codemod.project.file import FUNCTIONS, File, Scope
 from nnx_codemod.project.index import Index
 from nnx_codemod.project.nodes import descendants
+from nnx_codemod.rules.linen_names import TREE_MAPS
 
-_TREE_MAPS = ("jax.tree.map", "jax.tree_map", "jax.tree_util.tree_map")
 #: With these, the result of a map would depend on the order of the leaves.
 _STATEFUL = ("next", "pop", "popleft", "append", "make_rng")
 
@@ -70,10 +70,8 @@ def _refusal(node: ast.AST, file: File) -> Unsupported:
     return Unsupported("linen-transform", message, node, file)
 
 
-def _reads(binding: Binding, name: str) -> list[ast.Name]:
-    file = binding.scope.file
-    names = (n for n in descendants(binding.scope.node) if isinstance(n, ast.Name) and n.id == name)
-    return [n for n in names if isinstance(n.ctx, ast.Load) and binding in file.scope_of(n).lookup(name)]
+def _reads(scope: Scope, name: str) -> list[ast.Name]:
+    return [use for use in scope.uses(name) if isinstance(use.ctx, ast.Load)]
 
 
 def _has_star(nodes: Iterable[ast.expr]) -> bool:
@@ -89,7 +87,7 @@ class _Tracer:
         self.customs, self.index = customs, index
         self.held: dict[ast.AST, set[_Held]] = defaultdict(set)
         self.followed: set[tuple[ast.AST, _Held, ast.Call]] = set()
-        self.variables: list[list[Binding]] = []
+        self.variables: dict[tuple[Scope, str], None] = {}
         self.maps: dict[ast.Call, File] = {}
 
     def follow(self, node: ast.AST, held: _Held, file: File) -> None:
@@ -130,13 +128,12 @@ class _Tracer:
         else:
             raise _refusal(target, file)
         self.held[target].add(held)
-        bindings = scope.bindings[name]
-        for read in _reads(bindings[0], name):
-            self.variables.append(bindings)
+        for read in _reads(scope, name):
+            self.variables[scope, name] = None
             self.follow(read, held, file)
 
     def _maps_over(self, call: ast.Call, tree: ast.AST, file: File) -> bool:
-        is_map = self.index.external_name(call.func, file) in _TREE_MAPS
+        is_map = self.index.external_name(call.func, file) in TREE_MAPS
         return is_map and tree in call.args[1:] and not call.keywords
 
     def _return(self, node: ast.AST, held: _Held, file: File) -> None:
@@ -156,13 +153,14 @@ class _Tracer:
         if not isinstance(function, ast.FunctionDef):
             return function in rules
         bindings = file.scope_of(function).lookup(function.name)
-        return len(bindings) == 1 and rules.issuperset(_reads(bindings[0], function.name))
+        return len(bindings) == 1 and rules.issuperset(_reads(bindings[0].scope, function.name))
 
     def check_variables(self) -> None:
-        for bindings in self.variables:
+        for scope, name in self.variables:
+            bindings = scope.bindings[name]
             kinds = set().union(*(self.held[binding.node] for binding in bindings))
             for binding in (binding for binding in bindings if self.held[binding.node] != kinds):
-                raise _refusal(binding.node, binding.scope.file)
+                raise _refusal(binding.node, scope.file)
 
     def check_maps(self) -> None:
         for call, file in self.maps.items():

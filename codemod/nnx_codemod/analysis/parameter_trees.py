@@ -18,7 +18,7 @@ def is_parameter_tree(site: Site) -> bool:
     if not site.is_eager or site.factory or site.draws_keys or site.collections != {"params"}:
         return False
     if site.rule and site.rule.holds:
-        held = _held_layers(site)
+        held = [inner.real for inner in site.held]
         is_only_holder = len(held) == len(set(held)) and all(map(is_parameter_tree, held))
         return site.rule.linen == "Sequential" and is_only_holder
     return site.summary is None or site.summary.is_parameter_tree
@@ -33,11 +33,6 @@ def holds_only_parameters(m: Machine, summary: Summary, sites: list[Site]) -> bo
     if any(map(_ARRAY_TYPES.search, annotations)) or any(type(part) is Array for part in stored):
         return False
     places = Counter(part.site.real for part in stored if isinstance(part, Layer | Weight))
-    places.update(layer for site in sites for layer in _held_layers(site))
+    places.update(inner.real for site in sites for inner in site.held)
     places.update(site for site in sites if site.holder and any(use.node for use in site.uses))
     return all(places[site] < 2 and is_parameter_tree(site) for site in sites)
-
-
-def _held_layers(site: Site) -> list[Site]:
-    parts = (part for value in site.values.values() for part in members(value))
-    return [part.site.real for part in parts if isinstance(part, Layer)]

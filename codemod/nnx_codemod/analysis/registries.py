@@ -36,8 +36,7 @@ def _only_registers(function: ast.FunctionDef, file: File, keepers: set[str]) ->
     if function.decorator_list or not function.args.args:
         return False
     name = function.args.args[0].arg
-    uses = [node for node in descendants(function) if isinstance(node, ast.Name) and node.id == name]
-    for use in (use for use in uses if file.scope_of(use).lookup(name)[0].scope.node is function):
+    for use in file.scope_in(function).uses(name):
         match file.parent(use):
             case ast.Return() | ast.Attribute(attr="__name__", ctx=ast.Load()):
                 pass

@@ -166,6 +166,12 @@ class Site:
         return self.defaults | {name: argument.value for name, argument in self.fields.items()}
 
     @property
+    def held(self) -> list[Site]:
+        """The layers that it is given."""
+        parts = (part for value in self.values.values() for part in members(value))
+        return [part.site for part in parts if isinstance(part, Layer)]
+
+    @property
     def is_eager(self) -> bool:
         return not self.lazy and not self.is_late and (self.summary is None or self.summary.is_eager)
 
@@ -194,10 +200,9 @@ class Site:
     @property
     def changes_when_called(self) -> bool:
         """Whether a call may write to it, which NNX forbids where a JAX transform closes over it."""
-        held = (part for value in self.values.values() for part in members(value) if isinstance(part, Layer))
         sows = self.summary is not None and self.summary.sows
         is_own = sows or self.draws_keys or self.runs_transforms or self.collections != {"params"}
-        return is_own or any(layer.site.changes_when_called for layer in held)
+        return is_own or any(site.changes_when_called for site in self.held)
 
     def problem(self, code: str, message: str) -> Unsupported:
         return Unsupported(code, message, self.anchor, self.anchor_frame.file)

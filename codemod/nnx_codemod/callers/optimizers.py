@@ -7,6 +7,7 @@ import ast
 from nnx_codemod.callers.lookup import is_spread, literal, own_nodes
 from nnx_codemod.callers.tracer import Tracer
 from nnx_codemod.callers.values import Flow
+from nnx_codemod.rules.linen_names import TREE_MAPS
 
 _BY_NAME = frozenset(["masked", "multi_transform", "partition", "freeze", "selective_transform"])
 #: These take user code or change what the parameters are.
@@ -33,7 +34,6 @@ _COMBINATORS = {
 _MASK_POSITIONS = {"add_decayed_weights": 1, "lars": 2} | dict.fromkeys(
     ["adadelta", "adafactor", "adamaxw", "adamw", "adan", "lamb", "lion", "nadamw"], 4
 )
-TREE_MAPS = frozenset({"jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map"})
 
 
 def check_transformation(t: Tracer, flow: Flow, node: ast.expr) -> None:

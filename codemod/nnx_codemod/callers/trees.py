@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 
 from nnx_codemod.callers.code import MODEL, Code, call, nnx
-from nnx_codemod.callers.optimizers import TREE_MAPS
 from nnx_codemod.callers.tracer import Tracer
 from nnx_codemod.callers.values import (
     OPT_STATE,
@@ -25,6 +24,7 @@ from nnx_codemod.callers.values import (
     parts,
     tuple_of,
 )
+from nnx_codemod.rules.linen_names import TREE_MAPS
 
 _LEAVES = frozenset({"jax.tree.leaves", "jax.tree_util.tree_leaves", "jax.tree_leaves"})
 _NORMS = frozenset(

@@ -25,8 +25,6 @@ def write_custom_gradient(custom: CustomGradient, output: FileOutput, render: Re
     def rules_for(name: str) -> Sym:
         return call(f"{name}.defvjp", *map(Source, custom.rules))
 
-    if comments := _lost_comments(custom):
-        edits.insert_before(statement, "\n".join(comments))
     match statement:
         case ast.Assign(targets=[ast.Name(id=name)], value=custom.node) if not _rules_read(custom, name):
             edits.replace(
@@ -39,11 +37,6 @@ def write_custom_gradient(custom: CustomGradient, output: FileOutput, render: Re
             edits.insert_before(statement, lambda: line(text(f"{name} = ", definition)))
             edits.insert_before(statement, lambda: line(rules_for(name)))
             edits.replace(custom.node, name)
-
-
-def _lost_comments(custom: CustomGradient) -> list[str]:
-    kept = "".join(map(custom.file.source, (custom.function, *custom.rules)))
-    return [each for each in custom.file.comments_between(*custom.file.span(custom.node)) if each not in kept]
 
 
 def _rules_read(custom: CustomGradient, name: str) -> bool:

@@ -15,7 +15,7 @@ from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.summary import FLAG
-from nnx_codemod.analysis.symbols import ATOM, Sym, walk
+from nnx_codemod.analysis.symbols import ATOM, Sym, text, walk
 from nnx_codemod.analysis.variable_code import variable_type
 from nnx_codemod.emit.attribute_reads import new_read
 from nnx_codemod.emit.code import PRECEDENCE, Renderer
@@ -96,9 +96,7 @@ class MethodEditor:
             self._replace(node, code, file)
         for node, (edit, file) in self.call_edits.items():
             self._edit_call(node, edit, file)
-        customs = {c.node: c for staged in self.family for c in staged.m.found.custom_gradients.values()}
-        for node, custom in customs.items():
-            write_custom_gradient(custom, self.outputs[custom.file], self._render(node, custom.file))
+        self._write_custom_gradients()
         self._write_factory_flags()
         for staged in self.family:
             self._write_late_variables(staged)
@@ -260,6 +258,12 @@ class MethodEditor:
                 node,
                 lambda: [*(f"{name}={render(Source(value))}" for name, value in edit.added), *edit.written],
             )
+
+    def _write_custom_gradients(self) -> None:
+        customs = {c.node: c for staged in self.family for c in staged.m.found.custom_gradients.values()}
+        for node, custom in customs.items():
+            self._rescue_comments(node, text(*map(Source, (custom.function, *custom.rules))), custom.file)
+            write_custom_gradient(custom, self.outputs[custom.file], self._render(node, custom.file))
 
     def _write_factory_flags(self) -> None:
         """The flag that Linen code put in a factory's `partial` comes with the call."""

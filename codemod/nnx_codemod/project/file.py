@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from nnx_codemod.project.nodes import child_nodes
+from nnx_codemod.project.nodes import child_nodes, descendants
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -105,6 +105,11 @@ class Scope:
                 return scope.bindings[name]
             scope = scope.parent
         return []
+
+    def uses(self, name: str) -> list[ast.Name]:
+        """Where its own variable `name` is read or written, in inner scopes too."""
+        names = (node for node in descendants(self.node) if isinstance(node, ast.Name) and node.id == name)
+        return [node for node in names if self.file.scope_of(node).lookup(name) is self.bindings[name]]
 
 
 def _bound_name(node: ast.AST) -> str | None:

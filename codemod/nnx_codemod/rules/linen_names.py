@@ -87,6 +87,9 @@ NNX_MODULE_API = frozenset("train eval sow perturb set_attributes iter_modules i
 #: The collections that have a variable type of their own in NNX.
 BUILT_IN_COLLECTIONS = {"batch_stats": "BatchStat", "cache": "Cache", "intermediates": "Intermediate"}
 
+#: The spellings of JAX's map over the leaves of pytrees.
+TREE_MAPS = frozenset({"jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map"})
+
 #: Prefixes of functions that give another result each time, so that a call of one cannot be moved or repeated.
 IMPURE_FUNCTIONS = ("random.", "numpy.random.", "time.", "datetime.", "uuid.", "os.urandom", "next", "input")
 

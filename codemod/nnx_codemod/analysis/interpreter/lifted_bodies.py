@@ -93,9 +93,7 @@ class Body:
         return isinstance(self.module.value, Self)
 
     def _uses_of_module(self, function: Function) -> list[ast.Name]:
-        parameter, file = function.node.args.args[0], function.file
-        names = (n for n in descendants(function.node) if isinstance(n, ast.Name) and n.id == parameter.arg)
-        return [n for n in names if any(b.node is parameter for b in file.scope_of(n).lookup(n.id))]
+        return function.file.scope_in(function.node).uses(function.node.args.args[0].arg)
 
     def _check_uses_of_module(self, function: Function) -> None:
         for name in self._uses_of_module(function) if self.is_own else ():
@@ -144,9 +142,7 @@ class Body:
             if site.kind == "variable" and not site.in_setup:
                 self.refuse("declares a variable")
             site.must_be_native = (f"it runs under `nn.{self.transform}`", self.node)
-            for inner in (
-                m.site for value in site.values.values() for m in members(value) if isinstance(m, Layer)
-            ):
+            for inner in site.held:
                 inner.must_be_native = site.must_be_native
 
     @property
@@ -164,8 +160,7 @@ class Body:
     def _with_held(self) -> list[Site]:
         sites = list(self.sites)
         for site in sites:
-            held = (part for value in site.values.values() for part in members(value))
-            sites += [part.site for part in held if isinstance(part, Layer) and part.site not in sites]
+            sites += [inner for inner in site.held if inner not in sites]
         return sites
 
 
