@@ -31,6 +31,7 @@ from nnx_codemod.analysis.symbols import (
     walk,
 )
 from nnx_codemod.analysis.values import Map, Outside, Transformed, code_of
+from nnx_codemod.project.names import free_name
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.layers.rule import NoTwin
 
@@ -179,10 +180,9 @@ def lifted_call(site: Site, use: Use, added: tuple[tuple[str, ast.expr], ...]) -
     inner: list[Sym] = []
 
     def parameter(wish: str, axis: Sym, value: Sym) -> Sym:
-        while wish in parameters:
-            wish += "_"
-        parameters[wish] = (axis, value)
-        return text(wish)
+        name = free_name(wish, parameters)
+        parameters[name] = (axis, value)
+        return text(name)
 
     callee = (
         parameter(

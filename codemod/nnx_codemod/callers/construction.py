@@ -12,6 +12,7 @@ from nnx_codemod.callers.sizes import Sizes, UnknownSize
 from nnx_codemod.callers.tracer import Tracer
 from nnx_codemod.callers.values import Flow, Module, Plain
 from nnx_codemod.project.file import defaults
+from nnx_codemod.project.names import free_name
 from nnx_codemod.rules.linen_names import RENAMED, linen_name
 
 
@@ -106,9 +107,7 @@ def constructor(
 
 
 def _unused_name(t: Tracer, node: ast.AST, name: str) -> str:
-    while name in t.lookup.file(node).mentions:
-        name += "_"
-    return name
+    return free_name(name, t.lookup.file(node).mentions)
 
 
 def _seed(t: Tracer, key: ast.expr) -> Code:

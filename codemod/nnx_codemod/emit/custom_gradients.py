@@ -9,6 +9,7 @@ from nnx_codemod.analysis.site import Source
 from nnx_codemod.analysis.symbols import FALSE, Library, Sym, call, text
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.project.names import free_name
 from nnx_codemod.project.nodes import descendants
 
 
@@ -33,7 +34,7 @@ def write_custom_gradient(custom: CustomGradient, output: FileOutput, render: Re
             )
             edits.insert_after(statement, lambda: line(rules_for(name)))
         case _:
-            name = _free_name(custom)
+            name = _local_name(custom)
             edits.insert_before(statement, lambda: line(text(f"{name} = ", definition)))
             edits.insert_before(statement, lambda: line(rules_for(name)))
             edits.replace(custom.node, name)
@@ -43,10 +44,8 @@ def _rules_read(custom: CustomGradient, name: str) -> bool:
     return any(getattr(node, "id", "") == name for rule in custom.rules for node in descendants(rule))
 
 
-def _free_name(custom: CustomGradient) -> str:
+def _local_name(custom: CustomGradient) -> str:
     file = custom.file
     name = f"{custom.function.id}_with_vjp" if isinstance(custom.function, ast.Name) else "with_vjp"
     taken = {node.id for node in descendants(file.scope_of(custom.node).node) if isinstance(node, ast.Name)}
-    while name in taken:
-        name += "_"
-    return name
+    return free_name(name, taken)

@@ -9,6 +9,7 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import Derived, Properties
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.project.file import File
+from nnx_codemod.project.names import free_name
 from nnx_codemod.project.nodes import descendants
 
 Change = tuple[int, int, str]
@@ -48,9 +49,7 @@ class _Body:
         own = {node for node in attributes if node.attr == derived.name}
         last = self._last_assignments(block)
         returns = {statement.targets[0] for statement in last} == own
-        local = derived.name.strip("_")
-        while local in {getattr(node, "id", "") for node in nodes}:
-            local += "_"
+        local = free_name(derived.name.strip("_"), {getattr(node, "id", "") for node in nodes})
         for node in attributes:
             code = local if node in own else "_" if isinstance(node.ctx, ast.Store) else self.read(node)
             self.changes += [(*file.span(node), code)] if code and not (returns and node in own) else []

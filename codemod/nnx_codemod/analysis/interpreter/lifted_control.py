@@ -10,6 +10,7 @@ from nnx_codemod.analysis.site import Source
 from nnx_codemod.analysis.symbols import Library, Op, Sym, Value, call, text
 from nnx_codemod.analysis.values import Argument, Arguments, Function, Opaque, Seq, holds, members
 from nnx_codemod.analysis.values import Method as BoundMethod
+from nnx_codemod.project.names import free_name
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.arrays.elementwise import same_shapes
 
@@ -90,9 +91,7 @@ def _while_loop(body: Body, arguments: Arguments, operands: list[Value]) -> Valu
         return operands[0]
     if "carry_variables" not in arguments.keywords:
         body.refuse("has state that it does not carry")
-    state = "state"
-    while state in {getattr(part, "id", "") for part in descendants(body.node)}:
-        state += "_"
+    state = free_name("state", {getattr(part, "id", "") for part in descendants(body.node)})
     calls: list[Sym] = [call(function, f"*{state}") for function in functions]
     loop = call(
         Library("flax.nnx.while_loop"),
