@@ -1,9 +1,10 @@
 """What code converted by nnx-codemod needs at run time."""
 
 from nnx_runtime.adapter.classes import NNXToLinen
+from nnx_runtime.boxes import unboxed
 from nnx_runtime.layers.attention import LinenAttention, exact_attention
 from nnx_runtime.layers.gru import GRUCell
-from nnx_runtime.layers.normalization import normalize
+from nnx_runtime.layers.normalization import BatchNorm, GroupNorm, normalize
 from nnx_runtime.layers.rnn import RNN
 from nnx_runtime.layers.weight_norms import SpectralNorm, WeightNorm
 from nnx_runtime.sharding import partition_specs
@@ -13,7 +14,9 @@ from nnx_runtime.wrapper.module import LinenToNNX
 
 __all__ = [
     "RNN",
+    "BatchNorm",
     "GRUCell",
+    "GroupNorm",
     "LinenAttention",
     "LinenToNNX",
     "NNXToLinen",
@@ -25,4 +28,5 @@ __all__ = [
     "normalize",
     "partition_specs",
     "to_linen_variables",
+    "unboxed",
 ]

@@ -1,6 +1,7 @@
 """Convert between Linen's variable trees, with their partition boxes, and NNX variables."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -53,6 +54,18 @@ def open_box(value: Any) -> tuple[Any, dict[str, Any]]:
     if rules := getattr(value, "rules", None):
         metadata["sharding_rules"] = rules
     return value.value, metadata
+
+
+def unboxed(initial: Any) -> Any:
+    """An initializer or a first value for an NNX variable, with metadata in place of Linen's partition box."""
+    if callable(initial):
+        return functools.wraps(initial)(lambda *args, **kwargs: _with_metadata(initial(*args, **kwargs)))
+    return _with_metadata(initial)
+
+
+def _with_metadata(boxed: Any) -> Any:
+    value, metadata = open_box(boxed)
+    return nnx.with_metadata(lambda: value, **metadata)() if metadata else value
 
 
 def bare(tree: Any) -> Any:

@@ -152,3 +152,12 @@ def evaluate_apart(
             return None
     with jax_core.set_current_trace(trace or current_trace()):
         return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(jaxpr, inputs))
+
+
+def map_arrays(function: Callable[[Any], Any], value: Any, kind: type) -> Any:
+    """`jax.tree.map` over the leaves of this kind. It leaves a plain dict in its order, and all else as it is."""
+    if type(value) is dict:
+        return {key: map_arrays(function, item, kind) for key, item in value.items()}
+    if not any(isinstance(leaf, kind) for leaf in jax.tree.leaves(value)):
+        return value
+    return jax.tree.map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, value)

@@ -23,6 +23,7 @@ from flax.linen import module as linen_module
 from flax.nnx import pytreelib, tracers
 
 _accepting_data = contextvars.ContextVar("accepting_data", default=False)
+_written: contextvars.ContextVar[dict | None] = contextvars.ContextVar("written", default=None)
 
 
 def attributes(node: nnx.Pytree) -> dict[str, Any]:
@@ -114,6 +115,34 @@ def accepting_data() -> Iterator[None]:
         _accepting_data.reset(token)
 
 
+@functools.cache
+def _install_write_gate() -> None:
+    plain = nnx.Variable.set_value
+
+    @functools.wraps(plain)
+    def set_value(self: nnx.Variable, /, *args: Any, **kwargs: Any) -> None:
+        if (written := _written.get()) is not None:
+            written.setdefault(id(self), (self, self.get_raw_value()))
+        plain(self, *args, **kwargs)
+
+    nnx.Variable.set_value = set_value  # type: ignore[method-assign, assignment]
+
+
+@contextlib.contextmanager
+def noting_writes() -> Iterator[dict[int, tuple[nnx.Variable, Any]]]:
+    """Within this thread and block, note by its `id` each variable that is written to, with the value before.
+
+    NNX has hooks only for single variables, so the first use puts a gate before `set_value`.
+    """
+    _install_write_gate()
+    written: dict[int, tuple[nnx.Variable, Any]] = {}
+    token = _written.set(written)
+    try:
+        yield written
+    finally:
+        _written.reset(token)
+
+
 @contextlib.contextmanager
 def no_linen_parent() -> Iterator[None]:
     """Linen modules that are created in this block do not attach to the module that is running."""
@@ -203,3 +232,23 @@ def _note_collected(module: WatchedCopies) -> None:
 def is_splitting_rngs(frame: types.FrameType) -> bool:
     """Whether `frame` belongs to `nnx.split_rngs`."""
     return frame.f_code.co_name in ("_graph_updates_split_rngs", "_split_stream")
+
+
+def variables_of(scope: Any) -> dict[str, Any]:
+    """The very dicts that a Linen scope writes to, by collection."""
+    scope._populate_collections()
+    return scope._variables
+
+
+def outermost_trace(trace: Any, *, within: Any) -> Any:
+    """The trace of the outermost transform round `trace` that itself runs under `within`."""
+    while (parent := getattr(trace, "parent_trace", None)) is not None and parent is not within:
+        trace = parent
+    return trace
+
+
+def only_maps(trace: Any, *, within: Any) -> bool:
+    """Whether all transforms between the two traces are `vmap`s."""
+    while type(trace).__name__ == "BatchTrace":
+        trace = trace.parent_trace
+    return trace is within

@@ -25,10 +25,9 @@ def constructor_frames() -> Iterator[tuple[Any, types.FrameType]]:
         frame = frame.f_back
 
 
-def is_probing_shapes() -> bool:
-    """Whether a constructor is asking `eval_shape` about the running code."""
-    modules = (module for module, _ in constructor_frames())
-    return next(modules, True) is None and any(module is not None for module in modules)
+def is_in_constructor() -> bool:
+    """Whether the running code is part of a constructor's dry run, or of its call of `eval_shape`."""
+    return any(module is not None for module, _ in constructor_frames())
 
 
 @functools.cache

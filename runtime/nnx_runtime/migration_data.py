@@ -38,8 +38,10 @@ class MigrationData:
     parameters: Mapping[str, inspect.Parameter]  # the constructor's, without `self`
     names: Mapping[str, Any]
     sizes: Mapping[str, tuple[str, ...]]
+    examples: tuple[str, ...] | None  # among the sizes; `None` unless the constructor makes a dry run
     state: Mapping[str, str]
     on_use: tuple[str, ...]
+    setup: tuple[str, ...]
     flags: Mapping[str, str]
     aliases: Mapping[str, str]
     factories: Mapping[str, str]
@@ -125,6 +127,9 @@ def _read(cls: type) -> MigrationData:
             declared.update({key: {**fact, **declared.get(key, {})} for key, fact in facts.items()})
     parameters = _parameters(owners)
     sizes, layer = declared.get("linen_sizes"), _extended_layer(cls, owners[0], parameters)
+    if (examples := declared.get("linen_examples")) is not None:
+        own = inspect.signature(cls.__call__).parameters
+        sizes = {name: name if name in own else name.removeprefix("example_") for name in examples}
     if sizes is None and layer:
         first = list(inspect.signature(cls.__call__).parameters)[1]
         sizes = dict.fromkeys(parameters.keys() & {"in_features", "num_features"}, f"{first}.shape[-1]")
@@ -135,8 +140,10 @@ def _read(cls: type) -> MigrationData:
         parameters=parameters,
         names=declared.get("linen_names", {}),
         sizes={name: (rule,) if isinstance(rule, str) else tuple(rule) for name, rule in sizes.items()},
+        examples=examples,
         state=declared.get("linen_state", {}),
         on_use=tuple(declared.get("linen_on_use", ())),
+        setup=tuple(declared.get("linen_setup", ())),
         flags=declared.get("linen_flags", {}),
         aliases=declared.get("linen_fields", {}),
         factories=declared.get("linen_factories", {}),

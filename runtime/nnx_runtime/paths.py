@@ -145,6 +145,9 @@ class Layout:
             settled.add(path)
             if entry is None and found is not None:
                 self._aliases.append((place, path, found))
+            elif isinstance(entry, str) and entry.endswith("_##") and found is None:
+                if places.is_present(module, path):
+                    _linen_name(entry, module, indices, found, counters)
             elif entry is not None and self._wants_name(place, path, found):
                 name = _linen_name(entry, module, indices, found, counters)
                 self._add(place, path, found, name, counters)
@@ -163,7 +166,11 @@ class Layout:
             elif isinstance(found, jax.core.Tracer):
                 self.traced_constants.append((place, str(at[0])))
             elif self._wants_name(place, path, found):
-                self._add(place, path, found, "_".join(map(str, path)), {})
+                is_own_wrapper = (
+                    WRAPPED_VARIABLES in getattr(found, "__dict__", ()) and at[0] not in place.data.parameters
+                )
+                given = found.linen_module.name if is_own_wrapper else None
+                self._add(place, path, found, given or "_".join(map(str, path)), {})
 
     def _leaves(self, path: Path, value: Any, settled: set[Path]) -> Iterator[tuple[Path, Any]]:
         if isinstance(value, (int, float, str)):
@@ -228,11 +235,12 @@ class Layout:
 def _linen_name(entry: Any, module: Any, indices: dict, found: Any, counters: dict[str, int]) -> str:
     if callable(entry):
         return entry(module, *indices.values())
+    entry = entry[:-1] if entry.endswith("_##") else entry
     name = entry.format(self=module, **indices) if "{" in entry else entry
     if not entry.endswith("_#"):
         return name
     class_name, given_name = _identity(found)
-    if given_name and "*" in entry:
+    if given_name and ("*" in entry or WRAPPED_VARIABLES in vars(found)):
         return given_name
     prefix = name[:-2].replace("*", class_name)
     number = counters.get(prefix, 0)

@@ -53,6 +53,13 @@ def child_of(holder: Any, key: Key) -> Any:
     return (items_of(holder) or {}).get(key)
 
 
+def is_present(holder: Any, path: Path) -> bool:
+    """Whether there is such an attribute or item, if only one that is `None`."""
+    parent = follow(holder, path[:-1])
+    items = items_of(parent)
+    return path[-1] in (items if items is not None else vars(parent) if parent is not None else ())
+
+
 def follow(holder: Any, path: Path) -> Any:
     return functools.reduce(child_of, path, holder)
 

@@ -59,7 +59,7 @@ class Adapter(nn.Module):
             measuring.sizes_of_call(adapter, "__call__", cls.__call__, args, kwargs) if args or kwargs else {}
         )
         if migration_data(cls).sizes.keys() - known.keys():
-            known |= solver.Search(adapter, Store(core.bind(variables)), known).solve().guess
+            known = dict(solver.Search(adapter, Store(core.bind(variables)), known).solve().session.sizes)
         noted = nesting.sizes_in_fields(adapter, args, kwargs)
         keys = {name: stream() for name, stream in (nnx.Rngs(0) if rngs is None else rngs).items()}
         with deferred.deferring() as trace:

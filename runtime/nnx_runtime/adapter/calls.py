@@ -68,7 +68,7 @@ def _sizes_wanted(model: nnx.Module, path: places.Path, args: tuple, kwargs: dic
     if not isinstance(child, nnx.Module) or isinstance(child, LinenToNNX):
         return []
     if builder := vars(child).get(keys.BUILDER):
-        given = sizes.from_call(type(child), name, getattr(type(child), name, None), args, kwargs)
+        given = sizes.from_call(child, type(child), name, getattr(type(child), name, None), args, kwargs)
         numeric = (int, tuple, type(None))
         pairs = [
             (builder.sizes[k], v) for k, v in given.items() if k in builder.sizes and isinstance(v, numeric)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from nnx_runtime import deferred, internals
@@ -34,7 +36,7 @@ def construct(
             seen[identity] = wrap(module) if is_linen else nnx.clone(module, graph=True)
         return seen[identity]
 
-    arguments = dict(sizes)
+    arguments = {name: as_example(size) if data.examples else size for name, size in sizes.items()}
     for name in data.fields:
         value = getattr(adapter, name)
         if name in data.factories:
@@ -52,6 +54,18 @@ def construct(
     ]
     with internals.no_linen_parent(), internals.accepting_data():
         return cls(*positional, **arguments)
+
+
+def as_example(value: Any) -> Any:
+    """With zeros for the arrays of which only shape and dtype are known. Containers keep their order."""
+    if isinstance(value, jax.ShapeDtypeStruct):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return (
+            jnp.broadcast_to(jax.random.key(0), value.shape)
+            if is_key
+            else jnp.zeros(value.shape, value.dtype)
+        )
+    return deferred.map_arrays(as_example, value, jax.ShapeDtypeStruct)
 
 
 def is_intercepted(cls: type) -> bool:

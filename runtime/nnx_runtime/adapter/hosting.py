@@ -66,6 +66,8 @@ class Host:
         return self.site.as_linen_traced_it(wrapper, run_copy, (), {}) if self.site else run_copy(wrapper)
 
     def _run_in_scope(self, fields: Mapping[str, Any], function: Function) -> Any:
+        if not self.site and self.session.initializing and deferred.current_trace() is self.session.trace:
+            self.session.commit_used()  # its variables may lie outside the adapter's, and then come after these
         self.commit()
         self._create_shared_params(fields, function)
         module = self.wrapper.linen_module
@@ -74,6 +76,7 @@ class Host:
         result = function(module)
         if self.scope.mutable is not False:
             self.reload()
+            self.session.order.note_stored()
         return result
 
     def _run_copy(self, copy: Any, fields: Mapping[str, Any], function: Function) -> Any:

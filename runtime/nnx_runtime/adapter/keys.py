@@ -55,6 +55,8 @@ class Origin:
     keyring: "Keyring"
     splits: int = 0
     site: "Site | None" = None
+    #: The `id` of each stream that was forked for a module to keep.
+    forks: set[int] = dataclasses.field(default_factory=set)
 
 
 def stream_name(scope: Scope, name: str) -> str:
@@ -84,6 +86,8 @@ class Keyring:
 
     def promise(self, stream: "LinenStream", trace: DeferringTrace) -> Any:
         key = stream.key.get_raw_value()
+        if stream.linen_origin.forks and id(stream) not in stream.linen_origin.forks:
+            return self._promise_to_copy(stream, trace)
         frames = introspection.constructor_frames()
         module, frame = next(frames, (None, None))
         if module is None:
@@ -105,6 +109,21 @@ class Keyring:
         if isinstance(key, jax.core.Tracer) and draw.splits:
             return jax.random.fold_in(key, trace.promise(np.uint32(0), number))
         return trace.promise(key, lambda: jax.random.fold_in(key, number()))
+
+    def _promise_to_copy(self, stream: "LinenStream", trace: DeferringTrace) -> Any:
+        """A dry run calls a copy of a layer. It gets the key that the real call will get, and uses none up."""
+        key, origin = stream.key.get_raw_value(), stream.linen_origin
+        count = vars(stream)["linen_dry_draws"] = vars(stream).get("linen_dry_draws", 0) + 1
+
+        def linens_key() -> Any:
+            if origin.site is None:
+                return key
+            scope = origin.site.scope
+            name = stream_name(scope, stream.tag)
+            lazy = scope.rngs[name]
+            return lazy.replace(suffix=(*lazy.suffix, scope.rng_counters[name] + count)).as_jax_rng()
+
+        return key if origin.splits else trace.promise(key, linens_key)
 
     def draw(self, stream: "LinenStream", site: "Site") -> jax.Array:
         scope = site.scope
@@ -196,9 +215,10 @@ class LinenStream(nnx.RngStream):
     def fork(self, *, split: Any = None) -> "LinenStream":
         if split is not None:
             return self.split(split)
-        return LinenStream(
-            self.key.get_raw_value(), tag=self.tag, origin=dataclasses.replace(self.linen_origin)
-        )
+        origin = dataclasses.replace(self.linen_origin, forks=set())
+        stream = LinenStream(self.key.get_raw_value(), tag=self.tag, origin=origin)
+        origin.forks.add(id(stream))
+        return stream
 
     def split(self, k: int | tuple[int, ...]) -> "LinenStream":
         return LinenStream(
@@ -212,7 +232,7 @@ class LinenStream(nnx.RngStream):
 
 
 def _deeper(origin: Origin) -> Origin:
-    return dataclasses.replace(origin, splits=origin.splits + 1)
+    return dataclasses.replace(origin, splits=origin.splits + 1, forks=set())
 
 
 def _repeat(key: Any, size: int | tuple[int, ...]) -> Any:
@@ -262,4 +282,7 @@ class LinenRngs(nnx.Rngs):
     def fork(self, /, *, split: Any = None) -> "LinenRngs":
         if split is not None:
             return self.split(split)
-        return LinenRngs({name: key for name, _, key in self._keys()}, dataclasses.replace(self.linen_origin))
+        origin = dataclasses.replace(self.linen_origin, forks=set())
+        rngs = LinenRngs({name: key for name, _, key in self._keys()}, origin)
+        origin.forks.update(id(stream) for _, stream in rngs.items())
+        return rngs

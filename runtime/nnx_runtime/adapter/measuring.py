@@ -21,7 +21,7 @@ class _Returned(BaseException):
 
 def sizes_of_call(adapter: Any, name: str, member: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
     """Each dry run goes as far as the next such result. What comes before it needs none of the later sizes."""
-    known = sizes.from_call(adapter.nnx_class, name, member, args, kwargs)
+    known = sizes.from_call(adapter, adapter.nnx_class, name, member, args, kwargs)
     pending = sizes.field_calls(adapter.nnx_class, name)
     while pending:
         try:

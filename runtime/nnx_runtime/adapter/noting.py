@@ -5,6 +5,9 @@ import contextvars
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
+from nnx_runtime.deferred import map_arrays
 from nnx_runtime.paths import LinenPath
 
 Noted = dict[LinenPath, dict[str, Any] | None]  # `None` for a module that has to stay Linen
@@ -27,4 +30,5 @@ def note(path: LinenPath, sizes: dict[str, Any] | None) -> None:
         if sizes is None or earlier is None:
             noted[path] = None
         else:
+            sizes = map_arrays(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), sizes, jax.core.Tracer)
             noted[path] = sizes | {name: size for name, size in earlier.items() if size is not None}

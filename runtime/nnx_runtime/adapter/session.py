@@ -10,6 +10,7 @@ from flax import nnx
 from nnx_runtime import boxes, deferred, internals, places
 from nnx_runtime.adapter import construction, keys, overrides
 from nnx_runtime.adapter.hosting import Host
+from nnx_runtime.adapter.order import Order
 from nnx_runtime.adapter.sites import SITE, Site, plain_class
 from nnx_runtime.adapter.slots import Slot
 from nnx_runtime.adapter.store import Store
@@ -29,6 +30,7 @@ class Session:
         self.trace = deferred.current_trace()
         self.initializing = bool(store.anchor.get_flag("initializing", False))
         self.capture = internals.capture_filter()
+        self.order = Order(store)
         self.sites: dict[ModulePlace, Site] = {}
         self._hosts: list[Host] = []
         self._slots: list[Slot] = []
@@ -37,13 +39,22 @@ class Session:
         self._new: dict[LinenPath, list[Slot]] = collections.defaultdict(list)
         self._has_params: set[LinenPath] = set()
         self._stand_ins: dict[Site, nn.Module] = {}
-        with deferred.deferring() as trace, overrides.delegating_to(self) as cls:
+        with (
+            deferred.deferring() as trace,
+            overrides.delegating_to(self) as cls,
+            internals.noting_writes() as written,
+        ):
             self.keyring = keys.Keyring(trace, self._suffix_of, note_sizes)
             rngs = self.keyring.rngs(store.anchor)
             self.model = construction.construct(cls, adapter, sizes, rngs, self._wrap_field)
         self.keyring.trace = None
         self.layout = Layout(self.model, internals.autoname_counters(adapter))
+        self.order.note_built(self.layout)
         self.variables = [place for place in self.layout.variables if not place.owner.is_wrapper]
+        for place in self.variables:
+            # A dry run makes the writes of Linen's `init`, and the call that follows makes them again.
+            if place.owner.data.examples is not None and id(place.variable) in written:
+                internals.set_raw_value(place.variable, written[id(place.variable)][1])
 
     def _wrap_field(self, module: nn.Module) -> LinenToNNX:
         if module.scope is None:
@@ -169,6 +180,11 @@ class Session:
             if isinstance(variable := vars(place.owner.module).get(str(place.within[0])), nnx.Variable):
                 self.store.put(place.address, boxes.from_variable(variable))
 
+    def commit_used(self) -> None:
+        for slot in self._slots:
+            if slot.used:
+                slot.commit()
+
     def reload(self) -> None:
         """Catch up with what Linen code has written to the scope since `commit`."""
         for slot in self._slots:
@@ -181,6 +197,7 @@ class Session:
 
     def finish(self) -> None:
         self.commit()
+        self.order.arrange(self.layout)
         counters = internals.autoname_counters(self.adapter)
         if counters is not None and self.layout.counters != counters:
             # A compact method of a Linen subclass goes on counting where this call's layers stopped.

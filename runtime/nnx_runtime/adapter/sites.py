@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.core import Scope
+from flax.nnx.nn import dtypes
 
 from nnx_runtime import internals
 from nnx_runtime.adapter.keys import LinenStream
 from nnx_runtime.layers.attention import exact_attention
+from nnx_runtime.layers.normalization import Statistic, keep_dtypes, normalize_groups
 from nnx_runtime.paths import ModulePlace
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 SITE = "linen_site"
 _SOWN = "linen_sown"
+_NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
 _QUESTIONS: dict[str, Callable[..., bool]] = {
     "is_initializing": lambda scope: bool(scope.get_flag("initializing", False)),
     "has_rng": Scope.has_rng,
@@ -114,6 +117,8 @@ class Site:
             module.axis_name = None
         if _attends_as_linen_could(module):
             module.attention_fn = exact_attention
+        if isinstance(module, _NORMS):
+            _keep_precision(module)
         vars(module)[SITE] = self
         object.__setattr__(module, "__class__", _tracked_class(plain_class(type(module))))
 
@@ -127,6 +132,7 @@ class Site:
             self.ran = True
             if self.parent:
                 self.parent.enter()
+            self.session.order.note_entry(self.place)
             self.session.count_initializer_keys(self.place.linen_path)
 
     def call(self, module: Any, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
@@ -134,8 +140,12 @@ class Site:
             self.enter()
             if isinstance(module, nnx.MultiHeadAttention):
                 function = functools.partial(_attend, function)
+            elif function is nnx.GroupNorm.__call__:
+                function = functools.partial(normalize_groups, function)
         with self._hiding(module):
             result = self.as_linen_traced_it(module, function, args, kwargs)
+        if name == "__call__":
+            self.session.order.note_exit(self.place)
         capture = self.session.capture
         # A module that was a function, or shares a scope, has no name under which to capture.
         own_scope = not self.parent or self.parent.place.linen_path != self.place.linen_path
@@ -185,6 +195,7 @@ class Site:
             return False
         scope = self.scope
         self.enter()
+        self.session.order.note_use(self.place, (name,))
         appends = reduce_fn is None and init_fn is None
         reduce_fn, init_fn = reduce_fn or _append, init_fn or tuple
         if module is self.place.module:
@@ -226,6 +237,15 @@ class Site:
                 value = variable.get_raw_value()
                 value = self.scope.get_variable(collection, name, ()) + value if appends else value
                 self.scope.put_variable(collection, name, value)
+
+
+def _keep_precision(norm: Any) -> None:
+    """NNX's norms cast an integer input to the weights' dtype, and new statistics to that of the old ones."""
+    if norm.dtype is None and norm.promote_dtype is dtypes.promote_dtype:
+        norm.promote_dtype = keep_dtypes
+    for statistic in (norm.mean, norm.var) if isinstance(norm, nnx.BatchNorm) else ():
+        if type(statistic) is nnx.BatchStat:
+            object.__setattr__(statistic, "__class__", Statistic)
 
 
 def _attends_as_linen_could(module: Any) -> bool:

@@ -111,10 +111,14 @@ def _arguments(cls: type, method: str, function: Any, args: tuple, kwargs: dict)
     return arguments
 
 
-def from_call(cls: type, method: str, function: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
-    """The sizes that this call gives."""
+def from_call(
+    module: Any, cls: type, method: str, function: Any, args: tuple, kwargs: dict
+) -> dict[str, Any]:
+    """The sizes that this call gives. A field of the module stands in for the argument that could replace it."""
     rules = [(name, rule) for name, rule in _rules(cls) if rule.method == method and not rule.field_call]
-    return _read(cls, rules, _arguments(cls, method, function, args, kwargs) if rules else {})
+    arguments = _arguments(cls, method, function, args, kwargs) if rules else {}
+    left_out = [name for name in migration_data(cls).fields if arguments.get(name, ...) is None]
+    return _read(cls, rules, arguments | {name: vars(module).get(name) for name in left_out})
 
 
 def field_calls(cls: type, method: str) -> frozenset[str]:

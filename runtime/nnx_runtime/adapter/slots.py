@@ -95,6 +95,7 @@ class Slot:
         if not self.used:
             self.used = True
             self.site.enter()
+            self.site.session.order.note_use(self.place.owner, self.place.within)
 
     def allows_write(self) -> bool:
         if self.ignores_writes:
@@ -104,6 +105,11 @@ class Slot:
             raise errors.ModifyScopeVariableError(self.place.collection, *self._name_and_scope())
         return True
 
+    @property
+    def was_needed(self) -> bool:
+        """Linen made a layer's variables when they were needed, and a module's when it ran."""
+        return self.used or (self.site.ran and not (self.site.place.data.is_layer or self.place.on_use))
+
     def commit(self) -> None:
         current = places.follow(self.site.place.module, self.place.within)
         replaced = current is not self.variable
@@ -111,9 +117,7 @@ class Slot:
         if value is None or isinstance(value, Absent):
             return
         if self.is_new:
-            # Linen made a layer's variables when they were needed, and a module's when it ran.
-            on_use = self.site.place.data.is_layer or self.place.on_use
-            if not (self.used or replaced or (self.site.ran and not on_use)):
+            if not (self.was_needed or replaced):
                 return
         elif not replaced and (value is self.bound or not self.mutable):
             return

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -64,12 +65,12 @@ class Search:
         self.adapter, self.store, self.known, self.demands = adapter, store, known, demands
         data = migration_data(adapter.nnx_class)
         unknown = {name: rules for name, rules in data.sizes.items() if name not in known}
-        self.kinds = {
+        self.kinds: dict[str, str] = {
             name: size_rules.parse(rules[0]).kind if rules else "number" for name, rules in unknown.items()
         }
-        self.optional = {
-            name for name in unknown if name in data.parameters and data.parameters[name].default is None
-        }
+        self.kinds |= {name: "example" for name in data.examples or () if name in unknown}
+        self.defaults = {name: data.parameters[name].default for name in unknown if name in data.parameters}
+        self.optional = {name for name, default in self.defaults.items() if default is None}
         self.given = {at: shapes_of(value) for at, value in store.contents().items() if at[0] == "params"}
         counts = collections.Counter(n for shapes in self.given.values() for shape in shapes for n in shape)
         self.dimensions = [n for n, _ in counts.most_common(8)]
@@ -104,9 +105,7 @@ class Search:
 
     def _build(self, guess: Sizes) -> _Trial | None:
         try:
-            session = Session(
-                self.adapter, self.store, {**self.known, **guess}, note_sizes=bool(self.demands)
-            )
+            session = Session(self.adapter, self.store, self.arguments(guess), note_sizes=bool(self.demands))
         except Exception as error:  # a constructor may refuse a size in any way
             self.error = self.error or error
             return None
@@ -120,13 +119,25 @@ class Search:
         unclaimed = sum(not any(path[:n] in claimed for n in range(len(path) + 1)) for _, path in self.given)
         return _Trial(guess, session, shapes, [pair for pair in pairs if pair[0] != pair[1]], unclaimed)
 
+    def arguments(self, guess: Sizes) -> Sizes:
+        """The guess for an example input is a shape."""
+        examples = {
+            name: jax.ShapeDtypeStruct(shape, jnp.float32)
+            for name, shape in guess.items()
+            if self.kinds[name] == "example" and isinstance(shape, tuple)
+        }
+        return {**self.known, **guess, **examples}
+
     def _placeholder(self, name: str, number: int, rank: int) -> Any:
+        if self.kinds[name] == "example":
+            default = self.defaults[name]
+            return (number,) * rank if default in (None, inspect.Parameter.empty) else default
         return {"flag": False, "dtype": jnp.float32, "shape": (number,) * rank, "number": number}[
             self.kinds[name]
         ]
 
     def _first_guesses(self) -> Iterator[Sizes]:
-        ranks = _RANKS if "shape" in self.kinds.values() else _RANKS[:1]
+        ranks = _RANKS if {"shape", "example"} & {*self.kinds.values()} else _RANKS[:1]
         numbers = [*self.dimensions[:2], *_PLACEHOLDERS, *self.dimensions[2:], 2, 3, 4]
         for omitted in (self.optional, set()):
             for number, rank in itertools.product(numbers, ranks):
@@ -160,7 +171,7 @@ class Search:
             yield from _nearby(value, pairs) if value else (wanted for _, wanted in pairs)
             yield from (wanted[0] for built, wanted in misfits if len(built) != len(wanted) == 1)
             yield from self.dimensions + ([] if value else list(_PLACEHOLDERS))
-        elif kind == "shape":
+        elif kind == "shape" or (kind == "example" and isinstance(value, tuple | None)):
             yield from (shape for _, wanted in misfits for shape in (wanted, wanted[1:], wanted[:-1]))
             for axis in reversed(range(len(value or ()))):
                 yield from ((*value[:axis], n, *value[axis + 1 :]) for n in _nearby(value[axis], pairs))
@@ -207,6 +218,8 @@ class Search:
         kind = self.kinds[name]
         if kind in ("flag", "dtype"):
             return [not value if kind == "flag" else jnp.bfloat16]
+        if kind == "example" and not isinstance(value, tuple | None):
+            return []
         if value is None:
             return [self._placeholder(name, number, _RANKS[0]) for number in _PLACEHOLDERS]
         return [jax.tree.map(change, value) for change in (lambda n: 2 * n, lambda n: n + 1)]

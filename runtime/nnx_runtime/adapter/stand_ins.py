@@ -4,6 +4,8 @@ import functools
 from typing import Any
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 
 from nnx_runtime.adapter import noting, twins
 from nnx_runtime.adapter.session import Session
@@ -23,6 +25,12 @@ def stand_in(module: nn.Module) -> nn.Module:
     return subclass(**binding.fields_of(module), parent=module.scope.rewound(), name=module.name)
 
 
+def _fits(layer: Any, carry: Any) -> bool:
+    """The twin of a cell is as wide as `features`, and Linen's cell as its carry."""
+    states = jax.tree.leaves(carry) if isinstance(layer, nn.RNNCellBase) else []
+    return all(jnp.shape(state)[-1:] == (layer.features,) for state in states)
+
+
 @functools.cache
 def _subclass(layer: Any, twin: Any) -> type:
     count = 2 if issubclass(layer, nn.RNNCellBase) else 1
@@ -31,7 +39,7 @@ def _subclass(layer: Any, twin: Any) -> type:
         shape = getattr(args[-1], "shape", ()) if len(args) == count else ()
         if self.scope is None:
             return layer.__call__(self, *args, **kwargs)
-        if not shape or not isinstance(shape[-1], int) or kwargs.keys() - _FLAGS:
+        if not shape or not isinstance(shape[-1], int) or kwargs.keys() - _FLAGS or not _fits(self, args[0]):
             noting.note(self.scope.path, None)  # the twin takes other arguments differently
             return layer.__call__(self, *args, **kwargs)
         noting.note(self.scope.path, {"width": shape[-1]})

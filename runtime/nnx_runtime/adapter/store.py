@@ -5,7 +5,7 @@ from typing import Any
 
 from flax.core import Scope
 
-from nnx_runtime import boxes
+from nnx_runtime import boxes, internals
 from nnx_runtime.paths import Address, LinenPath
 
 
@@ -48,6 +48,19 @@ class Store:
 
     def put(self, address: Address, value: Any) -> None:
         put(self.scope(address[1][:-1]), (address[0], address[1][-1:]), value)
+
+    def move_to_end(self, address: Address) -> None:
+        """Make an entry the last of its dict. An empty path stands for the collection."""
+        collection, path = address
+        if len(path) > len(self._prefix):
+            holder: Any = internals.variables_of(self.anchor).get(collection)
+            *outer, key = path[len(self._prefix) :]
+            for name in outer:
+                holder = holder.get(name) if isinstance(holder, dict) else None
+        else:
+            holder, key = internals.variables_of(self.anchor.root) if not path else None, collection
+        if isinstance(holder, dict) and key in holder:
+            holder[key] = holder.pop(key)
 
     def contents(self) -> dict[Address, Any]:
         flat = boxes.flatten(self.anchor.variables())

@@ -11,6 +11,7 @@ from flax import nnx
 
 from nnx_runtime import boxes, introspection
 from nnx_runtime.layers.gru import GRUCell
+from nnx_runtime.layers.normalization import GroupNorm, keep_dtypes
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.wrapper import binding
 
@@ -41,6 +42,7 @@ _TWINS: dict[type, type] = {
         getattr(nn, name): getattr(nnx, name)
         for name in ("Conv", "ConvTranspose", "Dropout", "Embed", *NORMS)
     },
+    nn.GroupNorm: GroupNorm,
 }
 # With other values than the defaults, NNX needs other sizes than the input's width, or computes otherwise.
 _ONLY_AS_DEFAULT = {
@@ -53,11 +55,6 @@ _ONLY_AS_DEFAULT = {
     "carry_init",
 }
 _PARTITIONING = [wrap(len, ()).__code__ for wrap in (nn.with_partitioning, nn.with_logical_partitioning)]
-
-
-def _keep_dtypes(arrays: Any, **_: Any) -> Any:
-    """Linen's norms cast only their result."""
-    return arrays
 
 
 def linen_class(module: nn.Module) -> type:
@@ -116,7 +113,7 @@ def build(cls: type, module: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs
             f"{cls.__name__} extends one of NNX's layers, and the adapter cannot give it {refused[0]!r}."
         )
     if (migration_data(cls).extends or cls.__name__) in NORMS:
-        options["promote_dtype"] = _keep_dtypes
+        options["promote_dtype"] = keep_dtypes
     layer = cls(**options, **sizes, rngs=rngs)
     if isinstance(layer, nnx.Embed):
         layer.dtype = module.dtype

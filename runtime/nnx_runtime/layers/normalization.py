@@ -1,11 +1,52 @@
-"""The last step of a hand-written norm."""
+"""Norms for the inputs that NNX's get wrong, and the last step of a hand-written one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from flax.linen.dtypes import canonicalize_dtype
+
+
+def keep_dtypes(arrays: Any, **_: Any) -> Any:
+    """A `promote_dtype` for NNX's norms. Linen's cast only their result."""
+    return arrays
+
+
+class Statistic(nnx.BatchStat):
+    """Widens to the dtype of a new value, which NNX would cast to that of the old one."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        old = self.get_raw_value()
+        if index is ... and (dtype := jnp.result_type(old.dtype, value)) != old.dtype:
+            self.set_value(jnp.broadcast_to(jnp.asarray(value, dtype), old.shape))
+        else:
+            super().__setitem__(index, value)
+
+
+class BatchNorm(nnx.BatchNorm):
+    """Unlike `nnx.BatchNorm`, it casts only its result, and its statistics widen to the dtype of the batch."""
+
+    def __init__(self, num_features: int, **options: Any):
+        options.setdefault("promote_dtype", keep_dtypes)
+        super().__init__(num_features, **options)
+        self.mean, self.var = Statistic(self.mean.get_raw_value()), Statistic(self.var.get_raw_value())
+
+
+class GroupNorm(nnx.GroupNorm):
+    """Unlike `nnx.GroupNorm`, it also takes a lone vector, as a module does under `vmap`."""
+
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        return normalize_groups(nnx.GroupNorm.__call__, self, x, mask=mask)
+
+
+def normalize_groups(
+    call: Callable[..., jax.Array], layer: nnx.GroupNorm, x: Any, **options: Any
+) -> jax.Array:
+    if x.ndim == 1 and layer.reduction_axes is None:
+        return call(layer, x[None], **options)[0]
+    return call(layer, x, **options)
 
 
 def normalize(

@@ -14,6 +14,8 @@ from nnx_runtime import places
 from nnx_runtime.adapter.keys import LinenRngs
 from nnx_runtime.paths import Layout
 
+_WEIGHTS = {"", "kernel", "bias", "scale", "embedding"}
+
 
 def _l2_normalize(x: jax.Array, axis: Any, epsilon: float) -> jax.Array:
     return x * jax.lax.rsqrt((x * x).sum(axis=axis, keepdims=True) + epsilon)
@@ -85,7 +87,7 @@ class WeightNorm(_Reparameterized):
         self.feature_axes = (feature_axes,) if isinstance(feature_axes, int) else tuple(feature_axes or ())
         parts = tuple(variable_filter or ("",))
         chosen = [weight for weight in _weights(layer) if any(part in f"/{weight[0]}" for part in parts)]
-        if not chosen:
+        if not chosen and not set(parts) <= _WEIGHTS:  # it may have been meant for Linen's name of the layer
             raise ValueError(f"variable_filter {parts} matches no path within the {type(layer).__name__}.")
         self.paths = tuple((name, path) for name, path, _ in chosen)
         scales = {}

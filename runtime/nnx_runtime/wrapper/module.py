@@ -79,7 +79,7 @@ class LinenToNNX(internals.WatchedCopies, metaclass=_PassThrough):
         return LinenToNNX(value, rngs) if isinstance(value, nn.Module) else value
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.linen_run({}, lambda module: module(*args, **kwargs))
+        return _call(self, {}, (), *args, **kwargs)
 
     def with_fields(self, /, **fields: Any) -> Any:
         """The same module and variables, with some Linen fields replaced."""
@@ -159,6 +159,8 @@ def _follow(value: Any, path: places.Path) -> Any:
 
 
 def _call(wrapper: LinenToNNX, fields: Mapping, path: places.Path, /, *args: Any, **kwargs: Any) -> Any:
+    if standalone.is_in_dry_run(wrapper) and not standalone.dry_run.get():
+        args, kwargs = tuple(map(standalone.blank, args)), standalone.blank(kwargs)
     return wrapper.linen_run(fields, lambda module: _follow(module, path)(*args, **kwargs))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax import core, errors, nnx
 
 from nnx_runtime import boxes, deferred, internals, introspection
@@ -49,9 +50,9 @@ def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
     state, token = dry_run.get(), vars(wrapper).get("linen_token")
     if state and token in state.wrappers:
         return _initialize(wrapper, fields, function, state, token)
-    if not storage.is_initialized(wrapper) and introspection.is_probing_shapes():
+    if is_in_dry_run(wrapper):
         scope = core.bind({}, {"params": jax.random.key(0)}, True, {"initializing": True})
-        return function(binding.bind(wrapper.linen_module, scope, fields))
+        return function(binding.bind(wrapper.linen_module, scope, blank(dict(fields))))
     captures = {type(capture) for capture in vars(wrapper).get("__captures__", ())}
     frozen = ["params", "params_axes", "perturbations"]
     frozen += ["intermediates"] * (nnx.Intermediate not in captures)
@@ -168,3 +169,13 @@ def _drawn(counters: Mapping[Any, Any]) -> set[str]:
 def _advance(rngs: Any, names: set[str]) -> None:
     for name in names:
         rngs[name].count[...] += 1
+
+
+def is_in_dry_run(wrapper: Any) -> bool:
+    """Whether a constructor is calling it, before it has weights. Only the shapes of the result count then."""
+    return not storage.is_initialized(wrapper) and introspection.is_in_constructor()
+
+
+def blank(values: Any) -> Any:
+    """Zeros for traced arrays, so that nothing in such a call waits for the weights of earlier layers."""
+    return deferred.map_arrays(jnp.zeros_like, values, jax.core.Tracer)
