@@ -181,6 +181,8 @@ def evaluate(sym, shape, fields):
             return (None,) * len(of(base)) if isinstance(of(base), tuple) else None
         case s.Broadcast(preferred, _):
             return of(preferred)
+        case s.Widest():
+            return max(map(of, sym.parts))
         case s.Cond(test, then, otherwise):
             return of(then if of(test) else otherwise)
         case s.Op(name, args):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import RULES
-from tests.shapes.cases import AT_ANY_RANK, AT_KNOWN_RANK, HARD, STEPS
+from tests.shapes.cases import AT_ANY_RANK, AT_KNOWN_RANK, HARD, STEPS, WITH_TWO_AXES
 from tests.shapes.symbolic import Rules, check, real_shape
 
 #: Multiplies the number of examples, for a longer search than CI has time for.
@@ -35,17 +35,23 @@ def examples(count):
     )
 
 
-@pytest.mark.parametrize(("source", "lowest"), CASES)
-def test_claims_hold_at_every_rank(source, lowest):
-    ran = [check(source, shape, 2, 3) for shape in PLAIN_SHAPES if len(shape) >= lowest]
+@pytest.mark.parametrize("source", CASES)
+def test_claims_hold_at_every_rank(source):
+    ran = [check(source, shape, 2, 3) for shape in PLAIN_SHAPES]
     assert any(ran), "JAX accepts this expression at no rank"
+
+
+@pytest.mark.parametrize("source", WITH_TWO_AXES)
+def test_claims_hold_within_the_rank(source):
+    ran = [check(source, shape, 2, 3) for shape in PLAIN_SHAPES if len(shape) > 1]
+    assert any(ran)
+    assert not is_unknown(Rules().last_size(source))
 
 
 @examples(250)
 @given(st.sampled_from(CASES), shapes, fields, fields)
-def test_claims_hold_for_any_sizes(case, shape, h, k):
-    source, lowest = case
-    check(source, (2,) * (lowest - len(shape)) + shape, h, k)
+def test_claims_hold_for_any_sizes(source, shape, h, k):
+    check(source, shape, h, k)
 
 
 @examples(400)
@@ -59,17 +65,16 @@ def test_claims_hold_through_chains(steps, shape, h, k):
     check(source, shape, h, k)
 
 
-@pytest.mark.parametrize("source", [source for source, _ in AT_ANY_RANK])
+@pytest.mark.parametrize("source", AT_ANY_RANK)
 def test_idioms_have_a_known_width(source):
     assert not is_unknown(Rules().last_size(source))
 
 
-@pytest.mark.parametrize(("source", "lowest"), AT_KNOWN_RANK)
-def test_a_rank_is_asked_for_and_settles_the_width(source, lowest):
+@pytest.mark.parametrize("source", AT_KNOWN_RANK)
+def test_a_known_rank_settles_the_width(source):
     hidden = Rules()
     assert is_unknown(hidden.last_size(source))
-    assert hidden.geometry.wanted
-    rank = next(len(s) for s in PLAIN_SHAPES if len(s) >= lowest and real_shape(source, s, 2, 3))
+    rank = next(len(s) for s in PLAIN_SHAPES if real_shape(source, s, 2, 3))
     assert not is_unknown(Rules(rank).last_size(source))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 ACTIVATIONS = frozenset(
     "celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh leaky_relu log_sigmoid log_softmax relu relu6 "
     "selu sigmoid silu soft_sign softmax softplus standardize swish tanh".split()
@@ -24,6 +26,10 @@ RENAMED: dict[str, str] = {
 
 #: Initializer wrappers, which are rewritten where they reach a layer or `self.param`.
 PARTITIONING = frozenset({"with_partitioning", "with_logical_partitioning"})
+
+#: The boxes that those put round a value, and the classes that a project's own box may extend.
+BOXES = frozenset({"Partitioned", "LogicallyPartitioned"})
+BOX_BASES = BOXES | {"AxisMetadata"}
 
 #: Lifted transforms that have an NNX form.
 LIFTS = frozenset({"remat", "checkpoint", "jit", "scan", "vmap"})
@@ -50,6 +56,9 @@ SCOPE_BOUND = (
         "grad jvp value_and_grad".split()
     )
 )
+
+#: Matches the last part of each name that needs a Linen scope.
+NEEDS_SCOPE = re.compile("|".join([*sorted(LIFTS | SCOPE_BOUND), "share_scope", r"\w+_with_axes"]))
 
 #: Modules with no NNX twin: they are held in `LinenToNNX`.
 LINEN_ONLY_LAYERS = frozenset(

@@ -1,15 +1,7 @@
 """The shapes that array operations give.
 
-A size that a rule claims is right for every rank that the code could run with, given these assumptions:
-- axis 0 where the code names it, and axes 1 or (1, 2) where it removes them, are not the last axis;
-- an input that is used as an array has an axis, and `shape[:2]` or `ndim - 2` lies within the rank;
-- an axis from 2 on is the last if it would hold the channels of a convolution with one batch axis, or if it is cut
-  into `n` parts and the last size is written as a multiple of `n` (both with a note);
-- an input that gets a batch axis if it has `n` axes never has fewer;
-- an axis is not the last in a concatenation with an optional input whose stand-in has more axes;
-- sizes that meet in a sum are equal unless one is a literal 1;
-- in broadcasting, a known size wins over an unknown one.
-Any other size is `Unknown`.
+A size that a rule claims is right for every rank and every size that the code could run with. Any other is `Unknown`.
+`Geometry` makes the few exceptions, which docs/limits.md lists.
 """
 
 from __future__ import annotations

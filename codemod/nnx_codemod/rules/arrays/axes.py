@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnx_codemod.analysis.geometry import Geometry, rank
-from nnx_codemod.analysis.spans import blurred, split_span
-from nnx_codemod.analysis.symbols import ONE, Sym, Value, integer
+from nnx_codemod.analysis.spans import blurred, split_span, unknown_shape
+from nnx_codemod.analysis.symbols import ONE, SizeOrOne, Sym, Value, integer
 from nnx_codemod.analysis.values import Shape
 from nnx_codemod.rules.arrays.call import Call, array, axes_in, is_none, rule
 
@@ -14,7 +14,6 @@ from nnx_codemod.rules.arrays.call import Call, array, axes_in, is_none, rule
 def permuted(geometry: Geometry, shape: Shape, order: Sequence[int] | None) -> Shape | None:
     """`None` as the order reverses the axes."""
     if order is None:
-        geometry.want_rank(shape)
         return blurred(shape) if rank(shape) is None else shape[::-1]
     shape = geometry.with_rank(shape, len(order))
     return tuple(shape[axis] for axis in order) if geometry.locate(shape, order) else None
@@ -35,16 +34,20 @@ def inserted(geometry: Geometry, shape: Shape, axis: int, size: Sym) -> Shape | 
         return (size, *shape) if axis == 0 else (*shape, size)
     found = geometry.locate(shape, [axis - 1 if axis > 0 else axis + 1])
     if found is None:
-        return blurred((*shape, size))
+        if size != ONE or axis < 0:
+            return blurred((*shape, size))
+        last = geometry.dim(shape, -1)
+        return blurred((*shape, last if isinstance(last, SizeOrOne) else SizeOrOne(size=last)), keep=1)
     shape, (neighbour,) = found
     at = neighbour + (axis > 0)
     return (*shape[:at], size, *shape[at:])
 
 
 def removed(geometry: Geometry, shape: Shape, axes: Sequence[int]) -> Shape | None:
-    # Batch, time and the two axes of an image are taken not to be the last. `x.sum(2)` may well mean the last.
-    from_front = {axis for axis in axes if axis >= 0}
-    found = geometry.locate(shape, axes, assume_inner=from_front - {0} in (set(), {1}, {1, 2}))
+    assumed = len(geometry.pooled)
+    found = geometry.locate_pooled(shape, axes)
+    if found and len(geometry.pooled) > assumed:  # nothing but the last size may rest on that
+        return (*unknown_shape(), found[0][-1])
     return found and tuple(size for i, size in enumerate(found[0]) if i not in found[1])
 
 
@@ -97,7 +100,6 @@ def _expand_dims(call: Call) -> Value | None:
     if shape is not None and rank(shape) is not None:
         axes = [axis % (len(shape) + len(axes)) for axis in axes]
     if axes and min(axes) < 0 <= max(axes) and sorted(axes) != [-1, 0]:
-        call.geometry.want_rank(call.geometry.of(value))
         return None
     for axis in sorted(axes, key=abs):
         shape = None if shape is None else inserted(call.geometry, shape, axis, ONE)

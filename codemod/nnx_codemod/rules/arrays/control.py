@@ -8,7 +8,7 @@ from nnx_codemod.analysis.symbols import NONE, Unknown, Value
 from nnx_codemod.analysis.values import Array, Map, Opaque, Seq, as_size
 from nnx_codemod.rules.arrays.axes import removed
 from nnx_codemod.rules.arrays.call import Call, array, is_none, items, rule
-from nnx_codemod.rules.arrays.elementwise import map_leaves, same_shapes
+from nnx_codemod.rules.arrays.elementwise import in_tree_order, map_leaves, same_shapes
 
 
 @rule(tree="map tree_map", jax="tree_map")
@@ -30,7 +30,7 @@ def _tree_map(call: Call) -> Value | None:
                         [(tree.get(key) if isinstance(tree, Map) else None) or Opaque() for tree in trees]
                     ),
                 )
-                for key, _ in first.entries
+                for key, _ in in_tree_order(first)
             )
             return Map(tuple(entries), first.kind)
         return first if is_none(first) else call.invoke(call.args[0], trees)

@@ -83,7 +83,7 @@ def _arange(call: Call) -> Value:
 def _linspace(call: Call) -> Value | None:
     if len(call.args) > 4 or {"retstep", "axis"} & set(call.keywords):
         return None
-    ends = broadcast_values(call.geometry, [call.get(0, "start"), call.get(1, "stop")], is_sum=False)
+    ends = broadcast_values(call.geometry, [call.get(0, "start"), call.get(1, "stop")])
     return Array((as_size(call.get(2, "num") or Const(50)), *ends))
 
 
@@ -125,7 +125,7 @@ def _random(position: int, parameter: str = "") -> Rule:
         if not is_none(shape):
             return Array(call.geometry.sizes(shape))
         values = [call.get(i, name) for i, name in enumerate(parameter.split(), 1)]
-        return Array(broadcast_values(call.geometry, values, is_sum=False))
+        return Array(broadcast_values(call.geometry, values))
 
     return apply
 
@@ -164,7 +164,6 @@ def _at_least(wanted: int) -> Callable[[Call], Value | None]:
             return Array(shape)
         found = call.geometry.locate(shape, [-1]) if call.geometry.lowest_rank(shape) else None
         result = (Span(Unknown()), found[0][-1] if found else Unknown())
-        call.geometry.want_rank(shape)
         call.geometry.at_least(result, wanted)
         return Array(result)
 

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
+from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.symbols import (
-    Field,
-    Global,
     Input,
     Sym,
-    Text,
-    Unknown,
     Value,
-    definition_of,
     integer,
 )
 from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape, holds, options
@@ -53,10 +50,18 @@ def map_leaves(tree: Value, change: Callable[[Value], Value]) -> Value:
     if isinstance(tree, Seq):
         return Seq(tuple(map_leaves(i, change) for i in tree.items), tree.kind) if tree.is_fixed else Opaque()
     if isinstance(tree, Map):
-        return Map(tuple((key, map_leaves(v, change)) for key, v in tree.entries), tree.kind, tree.is_open)
+        return Map(
+            tuple((key, map_leaves(v, change)) for key, v in in_tree_order(tree)), tree.kind, tree.is_open
+        )
     if isinstance(tree, Choice):
         return Choice(tree.test, map_leaves(tree.then, change), map_leaves(tree.otherwise, change))
     return tree if is_none(tree) else change(tree)
+
+
+def in_tree_order(tree: Map) -> list[tuple[Any, Value]]:
+    """JAX gives a dict back with its keys sorted."""
+    is_sorted = tree.kind == "dict" and len({type(key) for key, _ in tree.entries}) == 1
+    return sorted(tree.entries, key=lambda entry: entry[0]) if is_sorted else list(tree.entries)
 
 
 def same_shapes(tree: Value) -> Value:
@@ -92,18 +97,12 @@ def _copy(call: Call) -> Value | None:
     return same_shapes(call.args[0]) if len(call.args) == 1 and not call.keywords else None
 
 
-def broadcast_values(geometry: Geometry, values: Iterable[Value | None], *, is_sum: bool) -> Shape:
+def broadcast_values(geometry: Geometry, values: Iterable[Value | None], *, is_sum: bool = False) -> Shape:
     operands = [value for value in values if not is_none(value)]
     operands.sort(key=_may_be_number)
     shape: Shape = ()
     for operand in operands:
         shape = _with_operand(geometry, shape, operand, is_sum)
-    # A field counts as a scalar, but in `x[..., None] * self.frequencies` it is a table.
-    may_be_table = (
-        isinstance(v, Sym) and isinstance(definition_of(v), Field | Global | Text) for v in operands
-    )
-    if shape and integer(shape[-1]) == 1 and any(may_be_table):
-        return (*shape[:-1], Unknown())
     return shape
 
 
@@ -117,23 +116,22 @@ def _with_operand(geometry: Geometry, shape: Shape, operand: Value | None, is_su
     if shape and isinstance(operand, Choice) and _may_be_number(operand):
         arms = (_with_operand(geometry, shape, arm, is_sum) for arm in (operand.then, operand.otherwise))
         return geometry.join(operand.test, *arms)
-    return geometry.broadcast(shape, geometry.of(operand), is_sum=is_sum)
+    return geometry.broadcast(shape, geometry.of_operand(operand), is_sum=is_sum)
 
 
-def _broadcasting(*parameters: str, is_sum: bool = False) -> Rule:
+def _broadcasting(*parameters: str) -> Rule:
     def apply(call: Call) -> Value | None:
         values = [call.get(position, *names.split()) for position, names in enumerate(parameters)]
-        return values[0] and Array(broadcast_values(call.geometry, values, is_sum=is_sum))
+        return values[0] and Array(broadcast_values(call.geometry, values))
 
     return apply
 
 
-rule(numpy="add subtract", lax="add sub")(_broadcasting("x", "y", is_sum=True))
 rule(
-    numpy="arctan2 atan2 bitwise_and bitwise_or bitwise_xor copysign divide equal float_power floor_divide fmax fmin "
+    numpy="add subtract arctan2 atan2 bitwise_and bitwise_or bitwise_xor copysign divide equal float_power floor_divide fmax fmin "
     "fmod greater greater_equal heaviside hypot isclose left_shift less less_equal logaddexp logical_and "
     "logical_or logical_xor maximum minimum mod multiply not_equal pow power remainder right_shift true_divide",
-    lax="atan2 complex div eq ge gt le lt max min mul ne pow rem",
+    lax="add sub atan2 complex div eq ge gt le lt max min mul ne pow rem",
     special="xlog1py xlogy",
 )(_broadcasting("x x1", "y x2"))
 rule(numpy="clip", method="clip")(_broadcasting("a arr x", "min a_min", "max a_max"))
@@ -143,20 +141,18 @@ rule(lax="clamp")(_broadcasting("min", "x", "max"))
 @rule(numpy="where")
 def _where(call: Call) -> Value | None:
     values = [call.get(1, "x"), call.get(2, "y"), call.get(0, "condition")]
-    return values[0] and Array(broadcast_values(call.geometry, values, is_sum=False))
+    return values[0] and Array(broadcast_values(call.geometry, values))
 
 
 @rule(lax="select")
 def _select(call: Call) -> Value:
-    # The two cases must have the same shape.
-    return Array(
-        broadcast_values(call.geometry, [call.get(1, "on_true"), call.get(2, "on_false")], is_sum=True)
-    )
+    cases = [call.shape(1, "on_true"), call.shape(2, "on_false")]  # which must have the same shape
+    return Array(min(cases, key=lambda shape: any(map(is_unknown, shape))))
 
 
 @rule(numpy="broadcast_arrays")
 def _broadcast_arrays(call: Call) -> Value:
-    return Seq((Array(broadcast_values(call.geometry, call.args, is_sum=False)),) * len(call.args), "list")
+    return Seq((Array(broadcast_values(call.geometry, call.args)),) * len(call.args), "list")
 
 
 @rule(numpy="cumsum cumprod nancumsum nancumprod", method="cumsum cumprod")

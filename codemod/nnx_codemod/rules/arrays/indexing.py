@@ -156,7 +156,7 @@ def _indexed(geometry: Geometry, shape: Shape, keys: tuple[Value, ...]) -> Shape
             parts.append(())
     picked: Shape = ()
     for pick in picks.values():
-        picked = geometry.broadcast(picked, pick, is_sum=False)
+        picked = geometry.broadcast(picked, pick)
     if picks:
         # Index arrays side by side leave their axes in place; otherwise those go first.
         are_adjacent = max(picks) - min(picks) == len(picks) - 1
@@ -169,19 +169,12 @@ def _written_out(geometry: Geometry, shape: Shape, front: list[Value], back: int
     if rank(shape) is not None or not (front or back):
         return shape
     axes = [*range(len(front)), *range(-back, 0)]
-    found = geometry.locate(shape, axes, assume_inner=_stops_short(geometry, front))
+    picks_token = len(front) == 2 and not back and not isinstance(front[1], Slice)
+    picks_token &= bool(front) and (_is_whole_axis(front[0]) or isinstance(front[0], Array))
+    found = (geometry.locate_pooled if picks_token else geometry.locate)(shape, axes)
     if found or back:
         return found and found[0]
     return opened(shape, len(front))
-
-
-def _stops_short(geometry: Geometry, keys: list[Value]) -> bool:
-    """Whether these keys are taken to leave the last axis alone, as `[:2]`, `[:, 0]` and `[rows, columns]` are."""
-    if len(keys) == 1:
-        return not (isinstance(keys[0], Slice) and keys[0].is_whole)
-    if len(keys) != 2 or isinstance(keys[1], Slice):
-        return False
-    return not isinstance(keys[0], Slice) or not _index_shape(geometry, keys[1])
 
 
 @rule(numpy="take", method="take")
@@ -191,8 +184,7 @@ def _take(call: Call) -> Value:
     if is_none(call.get(2, "axis")):
         return Array(picked)
     axis = call.axis(2, None)
-    is_inner = axis == 0 or (axis == 1 and not picked)
-    found = None if axis is None else call.geometry.locate(call.shape(), [axis], assume_inner=is_inner)
+    found = None if axis is None else call.geometry.locate(call.shape(), [axis])
     if found is None:
         return array(None)
     shape, (at,) = found
@@ -212,7 +204,7 @@ def _take_along_axis(call: Call) -> Value:
     geometry.at_least(shape, geometry.lowest_rank(indices))
     if geometry.locate(shape, [axis]) is None:
         return array(blurred(shape))
-    return Array(geometry.broadcast(geometry.changed(shape, axis, lambda _: ONE), indices, is_sum=False))
+    return Array(geometry.broadcast(geometry.changed(shape, axis, lambda _: ONE), indices))
 
 
 @rule(lax="dynamic_slice")
@@ -223,16 +215,14 @@ def _dynamic_slice(call: Call) -> Value:
 @rule(lax="dynamic_slice_in_dim")
 def _dynamic_slice_in_dim(call: Call) -> Value:
     axis, size = call.axis(3, 0), as_size(call.get(2, "slice_size"))
-    return Array(call.geometry.changed(call.shape(), axis, lambda _: size, assume_inner=axis == 0))
+    return Array(call.geometry.changed(call.shape(), axis, lambda _: size))
 
 
 @rule(lax="slice_in_dim")
 def _slice_in_dim(call: Call) -> Value:
     bounds = Slice(call.get(1, "start_index"), call.get(2, "limit_index"), call.get(3, "stride"))
     axis = call.axis(4, 0)
-    return Array(
-        call.geometry.changed(call.shape(), axis, lambda n: sliced(n, bounds), assume_inner=axis == 0)
-    )
+    return Array(call.geometry.changed(call.shape(), axis, lambda n: sliced(n, bounds)))
 
 
 @rule(lax="index_in_dim dynamic_index_in_dim")
@@ -241,5 +231,5 @@ def _index_in_dim(call: Call) -> Value | None:
     if axis is None or keepdims is None:
         return None
     if keepdims:
-        return Array(call.geometry.changed(call.shape(), axis, lambda _: ONE, assume_inner=axis == 0))
+        return Array(call.geometry.changed(call.shape(), axis, lambda _: ONE))
     return array(removed(call.geometry, call.shape(), [axis]))

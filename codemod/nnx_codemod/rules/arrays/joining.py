@@ -23,7 +23,7 @@ from nnx_codemod.analysis.symbols import (
     integer,
     walk,
 )
-from nnx_codemod.analysis.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size, options
+from nnx_codemod.analysis.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size
 from nnx_codemod.rules.arrays.axes import inserted, removed
 from nnx_codemod.rules.arrays.call import Call, array, axis_in, is_none, items, rule
 from nnx_codemod.rules.arrays.indexing import Slice, sliced
@@ -109,13 +109,9 @@ def _over_lists(geometry: Geometry, value: Value | None, join: Callable[[Seq], S
     return unknown_shape() if shape is None else shape
 
 
-def concatenated(
-    geometry: Geometry, parts: Seq, axis: int | None, *, assume_inner: bool = False
-) -> Shape | None:
+def concatenated(geometry: Geometry, parts: Seq, axis: int | None) -> Shape | None:
     shapes = _same_rank(geometry, _member_shapes(geometry, parts))
-    if axis is not None:
-        axis = min(geometry.from_back(shape, axis) for shape in shapes)
-    found = [None if axis is None else geometry.locate(s, [axis], assume_inner=assume_inner) for s in shapes]
+    found = [None if axis is None else geometry.locate(s, [axis]) for s in shapes]
     located = [(shape, at) for shape, (at,) in filter(None, found)]
     if axis is None or len(located) < len(shapes):
         return blurred(shapes[0])
@@ -144,25 +140,13 @@ def stacked(geometry: Geometry, parts: Seq, axis: int | None) -> Shape | None:
     return inserted(geometry, shape, axis, count)
 
 
-def _has_default_beyond(geometry: Geometry, parts: Seq, axis: int | None) -> bool:
-    """Whether an optional input is joined in, whose stand-in has more axes after this one."""
-    defaults = (arm for item in parts.items if isinstance(item, Choice) for arm in options(item))
-    ranks = (rank(geometry.of(arm)) or 0 for arm in defaults if isinstance(arm, Array))
-    if axis is None or not any(0 <= axis < count - 1 for count in ranks):
-        return False
-    geometry.assumed.append("an optional input is taken to have as many axes as its stand-in")
-    return True
-
-
 @rule(numpy="concatenate concat", lax="concatenate")
 def _concatenate(call: Call) -> Value:
     given = call.get(1, "axis", "dimension")
 
     def join(parts: Seq) -> Shape | None:
         axis = 0 if given is None else axis_in(_member_shapes(call.geometry, parts)[0], given)
-        # Code that leaves the axis out is often written for vectors.
-        is_inner = given is not None and (axis == 0 or _has_default_beyond(call.geometry, parts, axis))
-        return concatenated(call.geometry, parts, axis, assume_inner=is_inner)
+        return concatenated(call.geometry, parts, axis)
 
     if (
         isinstance(stack := call.get(0, "arrays"), Array)
@@ -179,7 +163,7 @@ def _append(call: Call) -> Value | None:
     first, second, axis = call.get(0, "arr"), call.get(1, "values"), call.axis(2, None)
     if first is None or second is None or axis is None:
         return None
-    return array(concatenated(call.geometry, Seq((first, second)), axis, assume_inner=axis == 0))
+    return array(concatenated(call.geometry, Seq((first, second)), axis))
 
 
 @rule(numpy="stack")
@@ -192,8 +176,6 @@ def _stack(call: Call) -> Value:
 
 def _lowest_and_known(geometry: Geometry, parts: Seq) -> tuple[int, set[int | None]]:
     shapes = _member_shapes(geometry, parts)
-    for shape in shapes:
-        geometry.want_rank(shape)
     return min(map(geometry.lowest_rank, shapes)), set(map(rank, shapes))
 
 
@@ -229,12 +211,9 @@ def _vstack(call: Call) -> Value:
 def _split(call: Call) -> Value:
     geometry, shape, sections = call.geometry, call.shape(), call.get(1, "indices_or_sections")
     axis = call.axis(2, 0)
-    is_inner = call.axis(2, None) == 0
-    if axis is not None and (count := integer(sections)):
-        axis = geometry.of_parts(shape, axis, count)
 
     def part(change: Callable[[Sym], Sym]) -> Array:
-        return Array(geometry.changed(shape, axis, change, assume_inner=is_inner))
+        return Array(geometry.changed(shape, axis, change))
 
     if (cuts := items(sections)) is not None:
         bounds = [Slice(start, stop, None) for start, stop in zip((None, *cuts), (*cuts, None))]
@@ -307,7 +286,7 @@ def _repeat(call: Call) -> Value:
             arithmetic.multiply(size, count) if isinstance(count, Sym) and items(count) is None else Unknown()
         )
 
-    return Array(call.geometry.changed(shape, axis, repeated, assume_inner=axis == 0))
+    return Array(call.geometry.changed(shape, axis, repeated))
 
 
 def _padded(size: Sym, widths: Value | None) -> Sym:

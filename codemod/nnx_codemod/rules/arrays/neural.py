@@ -131,4 +131,4 @@ def _combine_masks(call: Call) -> Value | None:
     if not any(isinstance(mask, Array) for mask in call.args):
         return None
     masks = [mask if isinstance(mask, Array) or is_none(mask) else array(None) for mask in call.args]
-    return Array(broadcast_values(call.geometry, masks, is_sum=False))
+    return Array(broadcast_values(call.geometry, masks))

@@ -23,7 +23,7 @@ def matched(geometry: Geometry, shape: Shape, labels: Sequence[object]) -> list[
     back = len(labels) - front - 1
     geometry.at_least(shape, front + back)
     axes = [*range(front), *range(-back, 0)]
-    found = geometry.locate(shape, axes, assume_inner=front == 1)
+    found = geometry.locate(shape, axes)
     if found:
         shape = found[0]
     elif back:
@@ -46,7 +46,7 @@ def contracted(
     sizes: dict[str, Shape] = {DOTS: ()}
     for labels, shape in zip(inputs, shapes):
         for label, part in zip(labels, matched(geometry, shape, labels)):
-            sizes[label] = geometry.broadcast(sizes.get(label, ()), part)
+            sizes[label] = geometry.broadcast(sizes.get(label, ()), part, is_sum=True)
     return chain(*(sizes[label] for label in output)) if set(output) <= set(sizes) else None
 
 
@@ -79,14 +79,12 @@ def matmul_shape(geometry: Geometry, left: Shape, right: Shape) -> Shape | None:
     if rank(right) == 1:
         return einsum_shape(geometry, "...k,k->...", [left, right])
     if geometry.lowest_rank(right) < 2:  # it may be a vector
-        geometry.want_rank(right)
         return None
     if rank(left) == 1:
         return einsum_shape(geometry, "k,...kn->...n", [left, right])
     if rank(right) == 2:
         return einsum_shape(geometry, "...k,kn->...n", [left, right])
     if geometry.lowest_rank(left) < 2:
-        geometry.want_rank(left)
         return (*unknown_shape(), geometry.dim(right, -1))
     return einsum_shape(geometry, "...mk,...kn->...mn", [left, right])
 
@@ -104,7 +102,6 @@ def _dot(call: Call) -> Value | None:
     if not left or not right:
         return Array(left or right)
     if rank(right) != 1 and geometry.lowest_rank(right) < 2:
-        geometry.want_rank(right)
         return None
     return _paired(geometry, left, right, [-1], [-1 if rank(right) == 1 else -2])
 

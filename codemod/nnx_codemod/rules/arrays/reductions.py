@@ -21,7 +21,7 @@ def reduced(geometry: Geometry, shape: Shape, axis: Value | None, keepdims: bool
         return (ONE,) * len(shape) if rank(shape) is not None else (Span(Unknown()), ONE)
     if not keepdims:
         return None if axes is None else removed(geometry, shape, axes)
-    found = None if axes is None else geometry.locate(shape, axes, assume_inner=axes in ([0], [1, 2]))
+    found = None if axes is None else geometry.locate(shape, axes)
     if found is None:
         return blurred(shape)
     return tuple(ONE if i in found[1] else size for i, size in enumerate(found[0]))
@@ -61,7 +61,6 @@ def _top_k(call: Call) -> Value:
 @rule(nn="glu")
 def _glu(call: Call) -> Value:
     shape, axis = call.shape(), call.axis(1, -1)
-    axis = axis and call.geometry.of_parts(shape, axis, 2)
     return Array(call.geometry.changed(shape, axis, lambda n: arithmetic.divide_exactly(n, [Const(2)])))
 
 

@@ -89,9 +89,8 @@ def _in_common_terms(geometry: Geometry, factors: list[Sym]) -> list[Sym]:
             if root in geometry.ranks:
                 return geometry.size(geometry.expand((span,)))
             front, back = depths.get(root, (span.front, span.back))
-            if front and back and front + back > max(geometry.lowest_ranks.get(root, 0), 2):
-                geometry.want_rank((span,))  # the two ends might overlap
-                return part
+            if front and back and front + back > geometry.lowest_ranks.get(root, 0):
+                return part  # the two ends might overlap
             return geometry.size(write_out((span,), front - span.front, back - span.back))
         return part if isinstance(part, Resized) and not isinstance(part.base, Axis) else None
 

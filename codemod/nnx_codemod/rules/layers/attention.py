@@ -6,15 +6,32 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from nnx_codemod.analysis.arithmetic import same
-from nnx_codemod.analysis.geometry import rank
-from nnx_codemod.analysis.symbols import FALSE, NONE, Input, Library, Op, Query, Sym, Value, cond, constant
+from nnx_codemod.analysis.spans import rank
+from nnx_codemod.analysis.symbols import (
+    FALSE,
+    NONE,
+    Const,
+    Input,
+    Library,
+    Op,
+    Query,
+    Sym,
+    Value,
+    cond,
+    constant,
+)
 from nnx_codemod.analysis.symbols import call as call_code
 from nnx_codemod.analysis.values import Choice, Outside, as_size
 from nnx_codemod.rules.layers.linear import may_be_narrow
+from nnx_codemod.rules.layers.normalization import KEEP_DTYPES
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin, is_given, words
 
-_EXACT = Library("nnx_runtime.exact_attention")
+#: A function that the codemod writes into the file; see `emit.helpers`.
+_UNFUSED = Library("<helper>.unfused_attention")
 _AS_IN_LINEN = Library("nnx_runtime.LinenAttention")
+#: For these, Linen reads 0 as the input's width, like `None`.
+_WIDTHS = ("qkv_features", "out_features")
+_LINENS_OWN = ("flax.linen.dot_product_attention", "flax.linen.attention.dot_product_attention")
 
 
 def _width(call: LayerCall, value: Value | None, default: Sym) -> Sym:
@@ -34,29 +51,40 @@ def _sizes(call: LayerCall) -> dict[str, Sym]:
     if not same(keys, _width(call, call.inputs.get("inputs_v"), keys)):
         raise NoTwin("its keys and values may differ in width")
     sizes = {"in_features": query} if same(query, keys) else {"in_features": query, "in_kv_features": keys}
-    if is_given(call.inputs.get("mask")) and (rank(call.shape) or 0) > 3:
-        sizes["attention_fn"] = _EXACT  # NNX's own cannot broadcast a mask over one of several batch axes
+    if is_given(call.inputs.get("mask")) and rank(call.shape) not in (2, 3):
+        sizes["attention_fn"] = _UNFUSED  # NNX's own cannot broadcast a mask over one of several batch axes
+    for name in _WIDTHS:
+        if name in call.fields and call.defaults_to_zero(call.fields[name]):
+            sizes[name] = Op("or", (as_size(call.fields[name]), NONE))
     return sizes
 
 
 def _output(call: LayerCall) -> Value:
     call.geometry.at_least(call.shape, 2)
     features = call.fields.get("out_features")
-    if not is_given(features):
+    if not is_given(features) or constant(features) == Const(0):
         return call.with_last(call.last())
     size = as_size(features)
-    return call.with_last(Op("or", (size, call.last())) if call.may_be_none(size) else size)
+    is_optional = call.may_be_none(size) or call.defaults_to_zero(size)
+    return call.with_last(Op("or", (size, call.last())) if is_optional else size)
 
 
 def _adjust(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
     arguments.setdefault("decode", FALSE)
-    if may_be_narrow(fields) or is_given(fields.get("precision")):
-        arguments["attention_fn"] = _EXACT  # NNX's own rounds differently and ignores `precision`
-        if "normalize_qk" in fields:
-            raise NoTwin("NNX normalises its queries and keys in another dtype")
-    if function := fields.get("attention_fn"):
-        is_linens = isinstance(function, Outside) and function.name == "flax.linen.dot_product_attention"
-        arguments["attention_fn"] = _EXACT if is_linens else call_code(_AS_IN_LINEN, as_size(function))
+    for name in _WIDTHS:
+        if constant(fields.get(name)) == Const(0):
+            del arguments[name]
+    if "normalize_qk" in fields and may_be_narrow(fields):
+        arguments["ln_promote_dtype"] = KEEP_DTYPES
+    function = fields.get("attention_fn")
+    if function and not (isinstance(function, Outside) and function.name in _LINENS_OWN):
+        arguments["attention_fn"] = call_code(_AS_IN_LINEN, as_size(function))
+    elif (rate := constant(fields.get("dropout_rate"))) and rate.value:
+        arguments.pop("attention_fn", None)  # with dropout, NNX's own is not fused
+    elif may_be_narrow(fields) or is_given(fields.get("precision")):
+        arguments["attention_fn"] = _UNFUSED
+    elif function:
+        del arguments["attention_fn"]
 
 
 _DOT_PRODUCT = LayerRule(
@@ -81,6 +109,7 @@ _DOT_PRODUCT = LayerRule(
     ),
     flag="deterministic",
     adjust=_adjust,
+    half_precision={"attention_fn": _UNFUSED},
     has_state=True,
 )
 

@@ -17,6 +17,7 @@ from nnx_codemod.analysis.symbols import (
     Value,
     cond,
     constant,
+    definition_of,
 )
 from nnx_codemod.analysis.values import Array, Seq, Shape, as_sequence, as_size, code_of
 from nnx_codemod.rules.arrays import einsum_shape
@@ -51,6 +52,8 @@ def _contracted(call: LayerCall) -> tuple[Shape, list[int]] | None:
 
 
 def _general_sizes(call: LayerCall) -> dict[str, Sym]:
+    if constant(call.fields.get("batch_dims")) == Const(0):  # an axis, unlike the other false values
+        raise NoTwin("NNX's layer lacks `batch_dims`, or treats it differently")
     if not (found := _contracted(call)):
         return {"in_features": Unknown("its `axis` is not constant, or depends on the input's rank")}
     sizes = tuple(found[0][position] for position in found[1])
@@ -138,10 +141,9 @@ def _embed_output(call: LayerCall) -> Value:
 
 
 def _unpin_dtype(arguments: dict[str, Sym]) -> dict[str, Sym]:
-    """NNX turns `dtype=None` into the table's dtype, which would narrow the query of `attend`."""
+    """NNX turns `dtype=None` into the table's first dtype, and would undo a later cast of the weights."""
     dtype = arguments.get("dtype", NONE)
-    is_wide = arguments.get("param_dtype", FLOAT32) == FLOAT32
-    return {} if is_wide or isinstance(dtype, Library) else {"dtype": dtype}
+    return {} if isinstance(definition_of(dtype), Library) else {"dtype": dtype}
 
 
 FLOAT32 = Library("jax.numpy.float32")

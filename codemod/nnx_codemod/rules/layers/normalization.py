@@ -33,9 +33,7 @@ def _sizes(call: LayerCall) -> dict[str, Sym]:
 
 def _keep_dtypes(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
     """NNX casts the input, weights and statistics before normalising; Linen casts only the result."""
-    if may_be_narrow(fields) or (
-        "use_running_average" in fields and "use_scale" in fields and "use_bias" in fields
-    ):
+    if may_be_narrow(fields) or {"use_running_average", "use_scale", "use_bias"} <= fields.keys():
         arguments["promote_dtype"] = KEEP_DTYPES
 
 
@@ -64,11 +62,17 @@ RULES = (
         inputs=words("x use_running_average mask"),
         positional_inputs=2,
         flag="use_running_average",
+        # Its float32 statistics would widen the result, once the weights are cast to half precision.
+        half_precision={"promote_dtype": KEEP_DTYPES},
+        exact_twin="nnx_runtime.BatchNorm",
         has_state=True,
     ),
     _norm("LayerNorm", f"{_AFFINE} reduction_axes feature_axes"),
     _norm("RMSNorm", "epsilon dtype param_dtype use_scale scale_init reduction_axes feature_axes"),
-    _norm("GroupNorm", f"num_groups group_size {_AFFINE} reduction_axes", "reduction_axes"),
+    replace(
+        _norm("GroupNorm", f"num_groups group_size {_AFFINE} reduction_axes", "reduction_axes"),
+        exact_twin="nnx_runtime.GroupNorm",
+    ),
     _norm("InstanceNorm", f"{_AFFINE} feature_axes"),
     LayerRule(
         "Dropout",

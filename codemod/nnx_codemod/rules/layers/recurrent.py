@@ -5,9 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.availability import dependence
 from nnx_codemod.analysis.geometry import unknown_shape
-from nnx_codemod.analysis.symbols import FALSE, NONE, Sym, Value, constant
-from nnx_codemod.analysis.values import Array, Layer, Method, Opaque, Seq, as_size, options
+from nnx_codemod.analysis.symbols import (
+    FALSE,
+    NONE,
+    Const,
+    Input,
+    Op,
+    Query,
+    Span,
+    Sym,
+    Text,
+    Value,
+    cond,
+    constant,
+    text,
+)
+from nnx_codemod.analysis.values import Array, Choice, Layer, Method, Opaque, Seq, as_size, options
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, is_given, words
 
 _GATED = (
@@ -15,14 +30,66 @@ _GATED = (
 )
 
 
+def _item(pair: Value, index: int) -> Value:
+    """One of a pair of carries, which is `None` if the pair is."""
+    if constant(pair) == NONE:
+        return NONE
+    if isinstance(pair, Choice):
+        return Choice(pair.test, _item(pair.then, index), _item(pair.otherwise, index))
+    if isinstance(pair, Input):
+        return pair.step("[]", index)
+    if isinstance(pair, Seq) and pair.is_fixed and len(pair.items) == 2:
+        return pair.items[index]
+    if isinstance(pair, Sym) and dependence(pair):
+        return Op("[]", (pair, Const(index)))
+    match pair:
+        case Array(shape=(Span(base=Text(pieces=(*code, str(last))), front=0, back=0),)) if last.endswith(
+            ".shape"
+        ):
+            return Array((Span(text(*code, f"{last.removesuffix('.shape')}[{index}].shape")),))
+        case Array(shape=(*_, width)) if not isinstance(width, Span):  # both, stacked
+            return Array((*unknown_shape(), width))
+    return Opaque()
+
+
+def _or_none(call: LayerCall, carry: Value) -> Value:
+    """An input that may be `None`, as a choice."""
+    if isinstance(carry, Input) and call.may_be_none(carry):
+        return Choice(Query(carry, "given"), carry, NONE)
+    return carry
+
+
+def _hidden_features(call: LayerCall, state: Value) -> Sym:
+    """Linen takes a cell's width from its carry. `None` stands for the one that the cell makes for an RNN."""
+    if constant(state) == NONE:
+        return as_size(call.fields.get("features"))
+    if isinstance(state, Choice):
+        return cond(state.test, _hidden_features(call, state.then), _hidden_features(call, state.otherwise))
+    return call.last(state)
+
+
 def _cell(name: str, twin: str, noun: str, fields: str = _GATED, carries: int = 1) -> LayerRule:
+    def states(call: LayerCall) -> list[Value]:
+        carry = call.inputs.get("carry", Opaque())
+        return [_item(carry, index) for index in range(carries)] if carries > 1 else [carry]
+
+    def sizes(call: LayerCall) -> dict[str, Sym]:
+        if call.method != "__call__":
+            return {}
+        hidden = _hidden_features(call, states(call)[-1])
+        return {"in_features": call.last(call.inputs.get("inputs")), "hidden_features": hidden}
+
     def output(call: LayerCall) -> Value:
-        features = as_size(call.fields.get("features"))
-        state = Array((*unknown_shape(), features))
-        if call.method == "__call__":
-            state = call.with_last(features, value=call.inputs.get("inputs"))
-        carry = Seq((state,) * carries) if carries > 1 else state
-        return Seq((carry, state)) if call.method == "__call__" else carry
+        if call.method != "__call__":
+            state = Array((*unknown_shape(), as_size(call.fields.get("features"))))
+            return Seq((state,) * carries) if carries > 1 else state
+        geometry, width = call.geometry, _hidden_features(call, states(call)[-1])
+        batch = call.with_last(width, call.inputs.get("inputs")).shape[:-1]
+        for given in states(call):  # one input may serve a batch of carries
+            if constant(given) != NONE:
+                batch = geometry.broadcast(batch, call.with_last(width, given).shape[:-1], is_sum=False)
+        state = Array((*batch, width))
+        return Seq((Seq((state,) * carries) if carries > 1 else state, state))
 
     def adjust(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
         if name == "SimpleCell":
@@ -34,9 +101,7 @@ def _cell(name: str, twin: str, noun: str, fields: str = _GATED, carries: int = 
         noun,
         words(fields),
         words("in_features hidden_features"),
-        sizes=lambda call: (
-            {"in_features": call.last(call.inputs.get("inputs"))} if call.method == "__call__" else {}
-        ),
+        sizes=sizes,
         output=output,
         inputs=words("carry inputs"),
         positional_inputs=2,
@@ -48,7 +113,8 @@ def _cell(name: str, twin: str, noun: str, fields: str = _GATED, carries: int = 
 
 
 def _with_carry(call: LayerCall, carry: Value, outputs: Value) -> Value:
-    wanted = constant(call.inputs.get("return_carry") or call.fields.get("return_carry") or FALSE)
+    asked = call.inputs.get("return_carry")
+    wanted = constant(asked if is_given(asked) else call.fields.get("return_carry", FALSE))
     return Opaque() if wanted is None else Seq((carry, outputs)) if wanted.value else outputs
 
 
@@ -69,7 +135,8 @@ def _rnn_output(call: LayerCall) -> Value:
     step = Array((*unknown_shape(), call.last()))
     cell = call.fields["cell"]
     is_own = isinstance(cell, Layer) and cell.site.child is not None
-    result = call.invoke(cell, [_first_carry(call, step) if is_own else Opaque(), step])
+    first = _first_carry(call, step) if is_own else _or_none(call, call.inputs.get("initial_carry", NONE))
+    result = call.invoke(cell, [first, step])
     carry, output = (
         result.items if isinstance(result, Seq) and len(result.items) == 2 else (Opaque(), Opaque())
     )
@@ -79,9 +146,10 @@ def _rnn_output(call: LayerCall) -> Value:
 
 
 def _bidirectional_output(call: LayerCall) -> Value:
-    inputs = [Array(call.shape)]
+    inputs, carries = [Array(call.shape)], _or_none(call, call.inputs.get("initial_carry", NONE))
     results = [
-        call.invoke(call.fields[name], inputs, return_carry=FALSE) for name in ("forward_rnn", "backward_rnn")
+        call.invoke(call.fields[name], inputs, return_carry=FALSE, initial_carry=_item(carries, index))
+        for index, name in enumerate(("forward_rnn", "backward_rnn"))
     ]
     if "merge_fn" in call.fields:
         return _with_carry(call, Opaque(), call.invoke(call.fields["merge_fn"], results))

@@ -27,6 +27,8 @@ class LayerCall:
     may_be_none: Callable[[Value], bool]
     #: Whether a build-time value is declared or used as a number.
     is_number: Callable[[Value], bool]
+    #: Whether it is a field whose default is 0.
+    defaults_to_zero: Callable[[Value], bool] = lambda value: False
 
     @property
     def shape(self) -> Shape:
@@ -73,6 +75,11 @@ class LayerRule:
     adjust: Callable[[dict[str, Sym], Mapping[str, Value]], None] = lambda arguments, fields: None
     #: Attributes to set after construction, given the NNX arguments.
     after: Callable[[dict[str, Sym]], dict[str, Sym]] = lambda arguments: {}
+    #: Arguments that go wherever `twin` is named, in a project that uses half precision.
+    #: A call of a factory field lacks them, since the factory has them.
+    half_precision: Mapping[str, Sym] = field(default_factory=dict)
+    #: A subclass of `twin`, for the inputs that it gets wrong; see `analysis.twin_choice`.
+    exact_twin: str | None = None
     methods: tuple[str, ...] = ("__call__",)
     #: Fields that hold other layers, with the attribute that the NNX layer keeps them in.
     holds: Mapping[str, str] = field(default_factory=dict)
