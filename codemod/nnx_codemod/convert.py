@@ -11,9 +11,9 @@ from pathlib import Path
 from nnx_codemod.analysis.classes import Classes, ModuleClass
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.outside_uses import unsafe_uses
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import reason
 from nnx_codemod.analysis.project import Project
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.emit.project import name_exports, write_project
 from nnx_codemod.parallel import in_processes, shares
@@ -82,7 +82,7 @@ def _held_back(flows: Flows, options: Options) -> dict[ModuleClass, Reason]:
 
 def _convert(project: Project, classes: list[ModuleClass], options: Options) -> Conversion:
     # First as if all were converted, so that a class comes out the same in whichever step it goes.
-    name_exports([staged for family in _settle(project, classes, options) for staged in family])
+    name_exports([plan for family in _settle(project, classes, options) for plan in family])
     groups = project.families(with_interfaces=True)
     selected = {
         member
@@ -97,7 +97,7 @@ def _convert(project: Project, classes: list[ModuleClass], options: Options) -> 
     formatters: dict[File, Formatter] = {}
     while True:
         families = _settle(project, classes, options)
-        name_exports([staged for family in families for staged in family])
+        name_exports([plan for family in families for plan in family])
         texts, failures = write_project(project, families, formatters)
         if not failures:
             reports = [class_report(project, cls, groups[cls]) for cls in classes if cls in selected]
@@ -106,7 +106,7 @@ def _convert(project: Project, classes: list[ModuleClass], options: Options) -> 
             project.hold_back(cls, why)
 
 
-def _settle(project: Project, classes: list[ModuleClass], options: Options) -> list[list[Staged]]:
+def _settle(project: Project, classes: list[ModuleClass], options: Options) -> list[list[ClassPlan]]:
     """The families that can be converted. Where one class cannot, those that share code with it stay too."""
     while True:
         candidates = [cls for cls in classes if cls not in project.held_back]
@@ -120,7 +120,9 @@ def _settle(project: Project, classes: list[ModuleClass], options: Options) -> l
                 message = f"it shares code with `{failed[0].name}`, which stays Linen"
                 stuck[cls] = reason("family", message, cls.node, cls.file)
         if not stuck:
-            results = {cls: result for cls in candidates if isinstance(result := project.result(cls), Staged)}
+            results = {
+                cls: result for cls in candidates if isinstance(result := project.result(cls), ClassPlan)
+            }
             return [
                 [results[member] for member in families[cls]] for cls in results if families[cls][0] is cls
             ]

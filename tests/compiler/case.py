@@ -38,6 +38,8 @@ class Case:
     #: The classes that are not native, with their outcomes.
     outcomes: dict[str, str] = field(default_factory=dict)
     reasons: tuple[str, ...] = ()
+    #: If any are named: all the classes whose constructors take example inputs.
+    by_example: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     #: Code that the output must and must not contain. Line breaks do not count.
     shows: tuple[str, ...] = ()

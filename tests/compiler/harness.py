@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import linen, nnx, traverse_util
 
 from nnx_codemod.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
@@ -79,6 +79,8 @@ class Runner:
 
     def __init__(self, case):
         self.case = case
+        #: The paths of the tree from each `init`, before JAX sorts them.
+        self.orders = []
         self.x = np.asarray(data(*case.shape)).astype(jnp.dtype(case.dtype))
         self.is_float32 = "float16" not in "".join([case.dtype, *case.program.values()])
 
@@ -96,7 +98,9 @@ class Runner:
 
     def init(self, model, flags):
         def init(x):
-            return model.init(_keys(0), *self.inputs(x), **flags)
+            variables = model.init(_keys(0), *self.inputs(x), **flags)
+            self.orders.append(list(traverse_util.flatten_dict(variables)))
+            return variables
 
         return self.evaluate(init, self.x)
 
@@ -188,6 +192,7 @@ def assert_computes_the_same(case, result):
         warnings.filterwarnings("ignore", "lazy_init did not reach")
         with imported(result.files) as program:
             runner.assert_same(runner.init(program.model, modes[0]), initial)
+            assert runner.orders[-1] == runner.orders[0]
             for flags, wanted, draws in zip(modes, expected, is_random):
                 runner.assert_same(runner.observe(_functional(program.model, flags), variables), wanted)
                 if not case.model and issubclass(program.Model, nnx.Module):
@@ -262,6 +267,8 @@ def check(case):
         name: outcome for name, outcome in result.outcomes.items() if outcome != "native"
     } == case.outcomes
     assert {reason.code for reason in result.reasons} == set(case.reasons)
+    by_example = {name for name, report in result.classes.items() if report.construction == "example"}
+    assert not case.by_example or by_example == set(case.by_example)
     assert {note.code for report in result.classes.values() for note in report.notes} >= set(case.notes)
     assert [code for code in case.shows if _on_one_line(code) not in _on_one_line(text)] == []
     assert [code for code in case.hides if code in text] == []

@@ -33,7 +33,7 @@ def test_a_reason_names_its_line():
 
 @pytest.mark.parametrize(
     ("module", "step", "subject"),
-    [(analysis, "stage", lambda cls: cls), (emit, "write_family", lambda family: family[0].cls)],
+    [(analysis, "plan_class", lambda cls: cls), (emit, "write_family", lambda family: family[0].cls)],
     ids=["analysis", "emit"],
 )
 def test_an_internal_error_costs_one_class(monkeypatch, module, step, subject):

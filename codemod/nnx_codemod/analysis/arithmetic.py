@@ -14,8 +14,8 @@ from nnx_codemod.analysis.symbols import (
     Monomial,
     Op,
     Poly,
-    Query,
     Sym,
+    Widest,
     definition_of,
     expanded,
     integer,
@@ -207,19 +207,24 @@ def alternatives(size: Sym) -> list[Sym]:
     )
 
 
-def broadcast(left: Sym, right: Sym, *, is_sum: bool = True) -> Sym:
-    """The size of an axis of an elementwise result. Two sizes in a sum are taken to be equal."""
+def exceeds_one(size: Sym) -> bool:
+    return not is_unknown(size) and at_most(Const(2), size)
+
+
+def broadcast(left: Sym, right: Sym) -> Sym:
+    """The size of an axis of an elementwise result. Either side may be one, unless it is seen not to be."""
     if integer(left) == 1 or integer(right) == 1:
         return right if integer(left) == 1 else left
     for first, second in ((left, right), (right, left)):
-        if any(same(a, b) for a in alternatives(first) for b in alternatives(second)):
-            return first if len(alternatives(first)) >= len(alternatives(second)) else second
-    if is_unknown(left) or is_unknown(right):
-        return right if is_unknown(left) and not is_unknown(right) else left
-    if integer(left) is not None or integer(right) is not None:
-        return Broadcast(left, right) if integer(left) is not None else Broadcast(right, left)
-    may_be_one = any(getattr(definition_of(size), "is_one_by_default", False) for size in (left, right))
-    if not is_sum or may_be_one:  # a gate or a mask may well be one wide
-        return Op("max", (left, right))
-    from_input = [any(isinstance(part, Query) for part in leaves(size)) for size in (left, right)]
-    return Broadcast(right, left) if from_input == [True, False] else Broadcast(left, right)
+        if all(any(_may_stand_for(a, b) for a in _candidates(first)) for b in _candidates(second)):
+            return first
+    return next(filter(exceeds_one, (left, right)), None) or Widest(left, right)
+
+
+def _may_stand_for(first: Sym, second: Sym) -> bool:
+    return any(same(a, b) for a in alternatives(first) for b in alternatives(second))
+
+
+def _candidates(size: Sym) -> list[Sym]:
+    held = definition_of(size)
+    return [*_candidates(held.left), *_candidates(held.right)] if isinstance(held, Widest) else [size]

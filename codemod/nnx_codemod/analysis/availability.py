@@ -8,6 +8,9 @@ from nnx_codemod.analysis.symbols import (
     FALSE,
     FIELD_CALL,
     Broadcast,
+    Dependence,
+    DuringInit,
+    Example,
     Op,
     Query,
     Resized,
@@ -30,7 +33,8 @@ def leaves(sym: Sym) -> Iterator[Sym]:
             yield sym
             if isinstance(sym, Var) and sym.definition is not None:
                 pending.append(sym.definition)
-            pending += (sym.preferred,) if isinstance(sym, Broadcast) else sym.parts
+            if not isinstance(sym, Example):
+                pending += (sym.preferred,) if isinstance(sym, Broadcast) else sym.parts
 
 
 def is_gap(sym: Sym) -> bool:
@@ -50,4 +54,18 @@ def is_unknown(sym: Sym) -> bool:
 
 def is_call_time(sym: Sym) -> bool:
     """Whether `sym` depends on something that changes from call to call, such as a flag."""
-    return any(is_gap(part) or (isinstance(part, Query) and part.kind == "value") for part in leaves(sym))
+    return any(
+        is_gap(part) or _level(part) is Dependence.VALUE or (isinstance(part, Query) and part.kind == "value")
+        for part in leaves(sym)
+    )
+
+
+def _level(part: Sym) -> Dependence:
+    if isinstance(part, Example):
+        return part.level
+    return Dependence.VALUE if isinstance(part, DuringInit) else Dependence.NONE
+
+
+def dependence(sym: Sym | None) -> Dependence:
+    """How far `sym` depends on the example inputs of a dry run."""
+    return max(map(_level, leaves(sym))) if sym else Dependence.NONE

@@ -132,6 +132,13 @@ class ModuleClass:
             for use in uses
         )
 
+    @cached_property
+    def own_constructor(self) -> str | None:
+        """The method that takes the place of the dataclass's way to make an instance."""
+        members = {name for cls in self.lineage for name in (*cls.own_methods, *cls.own_constants)}
+        members |= {"__new__"} if self.method("__new__") else set()
+        return next((name for name in ("__init__", "__new__") if name in members), None)
+
     def is_compact(self, node: ast.FunctionDef) -> bool:
         return "flax.linen.compact" in self.decorators(node)
 
@@ -248,6 +255,8 @@ class Classes:
         self.names: set[str] = set()
         #: For each class, Flax's layers that an interceptor or a patch may change in it, and that must stay Linen.
         self.watched_layers: dict[ModuleClass, set[str]] = defaultdict(set)
+        #: Expressions like `getattr(models, name)`, each with the classes that it may give.
+        self.look_ups: dict[tuple[ast.expr, File], set[ModuleClass]] = {}
 
     def get(self, node: ast.ClassDef, file: File) -> ModuleClass:
         if node not in self._known:

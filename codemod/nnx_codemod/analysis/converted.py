@@ -15,11 +15,11 @@ from nnx_codemod.analysis.interpreter.shapes_only import read_shapes
 from nnx_codemod.analysis.interpreter.state import Context
 from nnx_codemod.analysis.layer_subclasses import base_rule
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.size_arguments import source_of
-from nnx_codemod.analysis.stored_data import declared_sizes, table
+from nnx_codemod.analysis.stored_data import declared_sizes, is_by_example, table
 from nnx_codemod.analysis.summarise import note_question, summarise_run
-from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.analysis.summary import MethodSummary, Summary
 from nnx_codemod.analysis.symbols import Field, walk
+from nnx_codemod.analysis.values import Opaque
 from nnx_codemod.project.nodes import descendants
 
 _LONG = 3
@@ -48,14 +48,14 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
         renamed.get(attribute, attribute): attribute for attribute in summary.attributes.values()
     }
     summary.call_fields = _call_fields(cls)
-    body = "\n".join(map(ast.unparse, found[0].body))
-    summary.rank_readers = frozenset(
-        source
-        for size in summary.sizes
-        for fact in size.sources.values()
-        if (getattr(fact, "name", "") == "len" or f"len({size.name})" in body) and (source := source_of(fact))
+    summary.is_by_example = is_by_example(cls)
+    summary.reads_data = summary.is_by_example and any(
+        site.kind != "layer" or site.summary and site.summary.reads_data for site in m.found.sites
     )
+    summary.pinned = frozenset({"in_features"} & {size.name for size in summary.sizes})
+    summary.fixed = frozenset(size.name for size in summary.sizes) - summary.pinned
     flags = {name: str(question) for name, question in table(cls, "linen_flags").items()}
+    summary.init_settings |= {"initializing"} & flags.keys()
     summary.sows |= any(name.startswith("collect_") for name in flags)
     for question in (question for name, question in flags.items() if not name.startswith("collect_")):
         note_question(summary, *re.split(r"""\(["']|["']\)""", question)[:2])
@@ -75,7 +75,14 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
 
 def _bare(cls: ModuleClass) -> Summary:
     """With nothing known of its methods, a class can still be built natively if it needs no sizes."""
-    return Summary(cls, declared_sizes(cls), is_eager=False, draws_keys=True)
+    sizes, found = declared_sizes(cls), cls.method("__call__")
+    summary = Summary(
+        cls, sizes, is_eager=False, draws_keys=True, fixed=frozenset(size.name for size in sizes)
+    )
+    if found and is_by_example(cls):
+        summary.is_by_example = summary.reads_data = True
+        summary.methods["__call__"] = MethodSummary(found[0], Opaque(), {}, frozenset(), frozenset(), ())
+    return summary
 
 
 def _name_outlets(summary: Summary, attributes: set[str]) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
-from nnx_codemod.analysis.availability import is_gap
+from nnx_codemod.analysis.availability import dependence, is_gap
 from nnx_codemod.analysis.program import Block, Line, Step
 from nnx_codemod.analysis.site import Eager, Export
 from nnx_codemod.analysis.symbols import (
     FIELD_CALL,
     Broadcast,
+    Dependence,
+    DuringInit,
+    Example,
     Input,
     Op,
     Query,
@@ -37,6 +40,8 @@ def settled(sym: Sym) -> Sym:
         sym = unalias(sym)
         if isinstance(sym, Broadcast):
             sym = sym.preferred
+        elif isinstance(sym, Example):
+            sym = sym.code
         elif isinstance(sym, Export) and sym.site.lazy:
             sym = sym.fallback
         elif isinstance(sym, Resized) and not is_gap(sym):
@@ -46,8 +51,9 @@ def settled(sym: Sym) -> Sym:
 
 
 class Dependencies:
-    def __init__(self, program: Block, size_inputs: set[Input]):
+    def __init__(self, program: Block, size_inputs: set[Input], *, by_example: bool = False):
         self.program = program
+        self._by_example = by_example
         self._size_inputs = size_inputs
         self.steps = list(program.walk())
         self.writers: dict[Var, list[Step]] = defaultdict(list)
@@ -78,6 +84,8 @@ class Dependencies:
             return "it is computed from a parameter, whose value training changes"
         if isinstance(part, Query) and part.source.method == FIELD_CALL:
             return "it depends on what a module in a field returns"
+        if isinstance(part, DuringInit) and not self._by_example:
+            return "it depends on whether the call is `init`"
         if isinstance(part, Op) and is_gap(part):
             return "it depends on an argument of the call"
         if is_gap(part) or (isinstance(part, Var) and not self.writers.get(part)):
@@ -120,6 +128,12 @@ class Dependencies:
             ):
                 return why
         return None
+
+    def gap_of_option(self, sym: Sym | None) -> str | None:
+        """Like `gap`, for a value that has to hold for every call and not just for the example."""
+        if dependence(sym) is Dependence.VALUE:
+            return "it depends on an argument of the call"
+        return self.gap(sym)
 
     def slice(
         self, steps: Iterable[Step] = (), syms: Iterable[Sym] = (), known: Container[Step] = ()

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.effects import evaluated
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.numpy_attributes import numpy_values_needed
 from nnx_codemod.project.file import COMPREHENSIONS, FUNCTIONS, File
@@ -41,6 +42,8 @@ class Properties:
     attributes: dict[ast.Call, str]
     #: The statements that `__init__` only repeats if it needs their result.
     moved: frozenset[ast.stmt]
+    #: The attributes that are computed from parameters, and cannot become properties.
+    stuck: frozenset[str] = frozenset()
 
 
 def properties_of(cls: ModuleClass, flows: Flows) -> Properties:
@@ -53,7 +56,8 @@ def properties_of(cls: ModuleClass, flows: Flows) -> Properties:
     found = (_derived(name, setup, cls.file) for name in sorted(wanted))
     derived = [each for each in found if each and _may_move(each, cls, family, flows)]
     derived.sort(key=lambda each: each.statements[-1].lineno)
-    return Properties(tuple(derived), _attributes(derived, family), _moved(derived, setup, weighty))
+    stuck = frozenset(computed - {each.name for each in derived})
+    return Properties(tuple(derived), _attributes(derived, family), _moved(derived, setup, weighty), stuck)
 
 
 def _key(node: ast.AST) -> str:
@@ -156,7 +160,8 @@ def _may_move(derived: Derived, cls: ModuleClass, family: list[ModuleClass], flo
     """Whether running its statements later, and again, gives what `setup` got."""
     setup, own = cls.own_methods["setup"], f"self.{derived.name}"
     inside = {node for statement in derived.statements for node in descendants(statement)}
-    if derived.name in NNX_MODULE_API or any(isinstance(node, ast.Return) for node in descendants(setup)):
+    returns = any(isinstance(node, ast.Return) for statement in setup.body for node in evaluated(statement))
+    if derived.name in NNX_MODULE_API or returns:
         return False
     for node in (node for member in family for base in member.mro for node in descendants(base.node)):
         if _key(node) == own and not isinstance(getattr(node, "ctx", None), ast.Load) and node not in inside:

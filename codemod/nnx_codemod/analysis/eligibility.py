@@ -24,6 +24,13 @@ NORMALIZE = "flax.linen.normalization._normalize"
 
 _HARMLESS_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase", "abc.ABC", "typing.Generic", "object")
 _HARMLESS_CLASS_DECORATORS = ("typing.final", "typing_extensions.final", "gin.configurable")
+#: The special methods that work on the adapter too.
+_KEPT_HOOKS = frozenset(
+    "__call__ __post_init__ __contains__ __getitem__ __iter__ __len__ __repr__ __str__".split()
+)
+_CONSTRUCTION_HOOKS = frozenset(
+    "__init__ __init_subclass__ __getattr__ __getattribute__ __setattr__ __post_init__ setup".split()
+)
 _TAKE_SELF = frozenset(
     "getattr hasattr setattr object.__setattr__ isinstance type super id repr jax.vmap flax.linen.share_scope".split()
 )
@@ -45,6 +52,9 @@ def is_protocol(cls: ModuleClass) -> bool:
 
 
 def check(cls: ModuleClass) -> None:
+    if name := cls.own_constructor:  # first, since this code says that its fields may not be its arguments
+        message = f"its own `{name}` takes the place of Linen's constructor"
+        raise Unsupported("changed-from-outside", message, cls.node, cls.file)
     if cls.linen_layer and cls.bases:
         message = f"it extends Linen's own `nn.{cls.linen_layer}`, and has a base in the project too"
         raise Unsupported("linen-base", message, cls.node, cls.file)
@@ -108,14 +118,10 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
     file, decorators = cls.file, cls.decorators(method)
     if method.name == "param" and base_rule(cls):
         return
-    if method.name in NNX_MODULE_API | MODULE_API or method.name in (
-        "__init__",
-        "__getattr__",
-        "__setattr__",
-        "__hash__",
-        "__eq__",
-        "__init_subclass__",
-    ):
+    if method.name.startswith("__") and method.name.endswith("__") and method.name not in _KEPT_HOOKS:
+        message = f"it defines `{method.name}`, which Flax or the adapter would not run as it is"
+        raise Unsupported("name-clash", message, method, file)
+    if method.name in NNX_MODULE_API | MODULE_API:
         raise Unsupported(
             "name-clash", f"it defines `{method.name}`, which Flax needs for itself", method, file
         )
@@ -241,11 +247,7 @@ def _check_mixin(cls: ModuleClass, mixin: ModuleClass) -> None:
             mixin.index.resolve(base, mixin.file), Definition
         ):
             raise refuse("has a base that is not in the project")
-    if (
-        mixin.node.decorator_list
-        or mixin.node.keywords
-        or {"__init__", "__getattr__", "__post_init__", "setup"} & set(mixin.own_methods)
-    ):
+    if mixin.node.decorator_list or mixin.node.keywords or _CONSTRUCTION_HOOKS & set(mixin.own_methods):
         raise refuse("takes part in construction")
     if any(map(mixin.is_compact, mixin.own_methods.values())) or "dataclasses" in ast.unparse(mixin.node):
         raise refuse("relies on Linen's dataclass or has a compact method")

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_call_time, leaves
 from nnx_codemod.analysis.factories import Refused, is_like_a_norm, kind_of, size_signature, stand_in_rule
+from nnx_codemod.analysis.initializers import may_give_box
 from nnx_codemod.analysis.interpreter.construction import factory_field, factory_of
 from nnx_codemod.analysis.interpreter.extended_layers import default_values
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -27,6 +28,7 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     text,
 )
+from nnx_codemod.analysis.twin_choice import named_twin
 from nnx_codemod.analysis.values import (
     Arguments,
     Choice,
@@ -69,11 +71,16 @@ def native_factory(m: Machine, value: Value, wanted: Factory) -> Sym:
             code = None if any(inner) or holds(given, Layer) or factory_field(m, given) else code_of(given)
         if code is None or is_call_time(code) or (rule and name in rule.linen_only):
             raise NoTwin(f"the `{name}` in its `partial` has no NNX form")
+        if rule and name.endswith("_init") and may_give_box(m, code):
+            raise NoTwin(f"the `{name}` in its `partial` may give a partition box of Linen's")
         codes[name] = code
     if rule:
         if isinstance(target, ProjectClass):
             values = default_values(m, m.flows.classes.get(target.node, target.file), rule) | values
         rule.adjust(codes, values)
+        if isinstance(target, Outside):
+            callee, added = named_twin(m, rule)
+            codes |= added
     if wanted.kind == "norm" and summaries:
         return _as_norm(m, callee, summaries[0], codes, takes_flag=wanted.has_flag and FLAG in values)
     if "promote_dtype" in codes and (own := factory_of(m, target)) and own.may_be_own:

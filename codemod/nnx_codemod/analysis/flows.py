@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nnx_codemod.analysis.classes import Classes, ModuleClass
+from nnx_codemod.analysis.linen_values import LinenValues
 from nnx_codemod.project.file import FUNCTIONS, File, defaults
 from nnx_codemod.project.index import Binding, Definition, External, Target
 from nnx_codemod.project.nodes import child_nodes, descendants
@@ -45,12 +46,14 @@ class Flows:
     def __init__(self, classes: Classes):
         self.classes = classes
         self.index = classes.index
+        self.linen_values = LinenValues(classes)
         self._known: dict[object, Flow] = {}
         self._in_progress: set[object] = set()
         #: For the outermost question: what it has worked out, and which of that was asked for too early.
         self._recent: list[object] = []
         self._cyclic: set[object] = set()
         self._guesses: dict[object, Flow] = {}
+        self._stored: dict[str, list[tuple[ast.expr, File]]] = {}
         self._builds: dict[ast.AST, bool] = {}
 
     def of_field(self, cls: ModuleClass, name: str) -> Flow:
@@ -83,12 +86,80 @@ class Flows:
         return self._known[key]
 
     def _of_field(self, cls: ModuleClass, name: str) -> Flow:
+        return _union(self.of(node, file) for node, file in self.given_to(cls, name))
+
+    def given_to(self, cls: ModuleClass, name: str) -> list[tuple[ast.expr, File]]:
+        """The default of a field, and the expressions that the project gives it, other than constants."""
         spec = cls.fields[name]
         given = [(spec.default, spec.file)] if spec.default else []
         for member in self._subclasses.get(cls, [cls]):
             given += self._arguments.get((member, name), [])
-        given += self._arguments.get((None, name), [])
-        return _union(self.of(node, file) for node, file in given)
+        given += self._stored_under(name) if self.gets_unknown_keywords(cls, name) else []
+        return given + self._arguments.get((None, name), [])
+
+    def _stored_under(self, name: str) -> list[tuple[ast.expr, File]]:
+        """Whatever the project puts under a name, as a keyword, a key or an attribute, may end up in `**options`."""
+        if name not in self._stored:
+            files = self.index.files(self.index.paths_mentioning([name]))
+            found = (
+                (value, file) for file in files for value in _values_under(name, file, self.classes.names)
+            )
+            self._stored[name] = [
+                (value, file) for value, file in found if not isinstance(value, ast.Constant)
+            ]
+        return self._stored[name]
+
+    def keys_of_field(self, cls: ModuleClass, name: str, seen: tuple[object, ...] = ()) -> set[object]:
+        """The keys of the dicts that the project gives a field. `None` stands for any."""
+        made = cls.fields[name].default_factory
+        given = [(ast.Call(made, [], []), cls.fields[name].file)] if made else []
+        keys: set[object] = {None} if self.gets_unknown_keywords(cls, name) else set()
+        return keys.union(*(self._keys(*each, seen) for each in (*given, *self.given_to(cls, name))))
+
+    def _keys(self, node: ast.AST | None, file: File, seen: tuple[object, ...]) -> set[object]:
+        if node in seen or isinstance(node, ast.Constant):
+            return set()
+        keys: set[object] = set()
+        match node:
+            case ast.Dict():
+                keys = {getattr(key, "value", None) for key in node.keys}
+                parts: Sequence[ast.AST | None] = []
+            case ast.Call(func=ast.Lambda(body=body)):
+                parts = [body]
+            case ast.Call() if _last_name(node.func) in ("dict", "FrozenDict", "freeze", "frozendict"):
+                keys, parts = {keyword.arg for keyword in node.keywords}, node.args
+            case ast.Name() if bindings := file.scope_of(node).lookup(node.id):
+                users = (file.parent(use) for use in bindings[0].scope.uses(node.id))
+                is_changed = any(
+                    isinstance(user, ast.Subscript | ast.Attribute | ast.AugAssign) for user in users
+                )
+                parts = [None] if is_changed else [binding.value for binding in bindings]
+            case ast.Attribute(value=ast.Name(id="self")):
+                owner = next((n for n in file.ancestors(node) if isinstance(n, ast.ClassDef)), None)
+                cls = owner and self.classes.get(owner, file)
+                is_field = cls and cls.framework and node.attr in cls.fields
+                return self.keys_of_field(cls, node.attr, (*seen, node)) if cls and is_field else {None}
+            case _:
+                return {None}
+        return keys.union(*(self._keys(part, file, (*seen, node)) for part in parts))
+
+    def gets_unknown_keywords(self, cls: ModuleClass, name: str) -> bool:
+        """Whether the project builds it with `**options` that may set this field."""
+        calls = (
+            call for member in self._subclasses.get(cls, [cls]) for call in self._open_calls.get(member, ())
+        )
+        return any(
+            name not in dict(_bound(args, call.keywords, cls.positional_fields)) for call, args in calls
+        )
+
+    @cached_property
+    def _open_calls(self) -> dict[ModuleClass | None, list[tuple[ast.Call, list[ast.expr]]]]:
+        calls = defaultdict(list)
+        for file in self.classes.files.values():
+            for call, cls, args in self._constructions(file):
+                if not all(keyword.arg for keyword in call.keywords) and not any(_spread(call, file)):
+                    calls[cls].append((call, args))
+        return calls
 
     def _of(self, node: ast.AST, file: File) -> Flow:
         if isinstance(node, ast.Constant):
@@ -355,6 +426,22 @@ def _spread(call: ast.Call, file: File) -> Iterator[tuple[str, ast.expr]]:
             elif isinstance(value, ast.Dict):
                 entries = zip(value.keys, value.values)
                 yield from ((str(key.value), node) for key, node in entries if isinstance(key, ast.Constant))
+
+
+def _values_under(name: str, file: File, modules: Container[str]) -> Iterator[ast.expr]:
+    """Keywords that go straight to one of the `modules` do not count."""
+    for node in descendants(file.tree):
+        match node:
+            case ast.Call(func=callee, keywords=keywords) if _last_name(callee) not in modules:
+                yield from (keyword.value for keyword in keywords if keyword.arg == name)
+            case ast.Dict(keys=keys, values=values):
+                yield from (value for key, value in zip(keys, values) if getattr(key, "value", None) == name)
+            case ast.Assign(targets=[ast.Attribute(value=owner, attr=key)], value=value) if key == name:
+                yield from [value] * (ast.unparse(owner) != "self")
+            case ast.Assign(targets=[ast.Subscript(slice=ast.Constant(value=key))], value=value) if (
+                key == name
+            ):
+                yield value
 
 
 def _union(flows: Iterable[Flow]) -> Flow:

@@ -1,26 +1,71 @@
-"""Linen turns the lists in a field into tuples, and some code relies on it, such as `Conv` for pairs of padding."""
+"""The code that freezes lists and dicts as Linen did, for a value that is stored or given to a layer."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from nnx_codemod.analysis.flows import Flows
+from nnx_codemod.analysis.freezing import OUTER_LIST, Container, in_value
 from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.symbols import Op, Sym, definition_of, expanded, rewrite, walk
-from nnx_codemod.analysis.values import Layer, code_of, holds, with_code
+from nnx_codemod.analysis.symbols import (
+    Const,
+    Library,
+    Op,
+    Sym,
+    call,
+    definition_of,
+    expanded,
+    rewrite,
+    text,
+    walk,
+)
+from nnx_codemod.analysis.values import Argument, Array, Layer, Map, Seq, code_of, holds, with_code
+
+#: A function that the codemod writes into the file; see `emit.helpers`.
+FROZEN = Library("<helper>.frozen")
 
 
-def freeze_inner_lists(site: Site) -> None:
-    """Write the lists inside a list or tuple as tuples. The outer one is a matter for the class that takes it."""
+def frozen_code(code: Sym, containers: set[Container], *, is_list: bool) -> Sym:
+    """`code` with at least these containers frozen."""
+    if all(kind == "list" for _, kind in containers) and _is_written_out(code):
+        return rewrite(Op("tuple", code.parts), _frozen)
+    return call(text("tuple") if containers == {OUTER_LIST} and is_list else FROZEN, code)
+
+
+def _is_written_out(code: Sym) -> bool:
+    is_sequence = isinstance(code, Op) and code.name in ("list", "tuple")
+    return is_sequence and all(isinstance(item, Const) or _is_written_out(item) for item in code.parts)
+
+
+def freeze_arguments(site: Site, changing: Collection[str], flows: Flows) -> None:
+    """Write the lists inside a list as tuples, as `Conv` needs for padding. The outer one is a matter for the class.
+
+    A layer keeps what it is given, so it gets a copy of a variable whose object is changed in place.
+    """
     for name, given in site.fields.items():
         code = code_of(given.value)
-        if code and not holds(given.value, Layer) and any(map(_holds_list, walk(expanded(code)))):
-            frozen = replace(given, value=with_code(given.value, rewrite(expanded(code), _frozen)))
+        if code is None or holds(given.value, Layer):
+            continue
+        if getattr(given.node, "id", "") in changing and _is_container(given, flows):
+            new: Sym = call(Library("copy.deepcopy"), code)
+        else:
+            new = rewrite(expanded(code), _frozen) if any(map(_holds_list, walk(expanded(code)))) else code
+        if new is not code:
+            frozen = replace(given, value=with_code(given.value, new))
             site.fields[name], old = frozen, site.arguments
             site.arguments = replace(
                 old,
                 positional=tuple(frozen if each is given else each for each in old.positional),
                 keywords={key: frozen if each is given else each for key, each in old.keywords.items()},
             )
+
+
+def _is_container(given: Argument, flows: Flows) -> bool:
+    if not isinstance(given.value, Sym) or given.node is None or given.frame is None:
+        return isinstance(given.value, Seq | Map) and not holds(given.value, Array)
+    may_be_layer = any(held.kind == "instance" for held in flows.of(given.node, given.frame.file))
+    return not may_be_layer and bool(in_value(flows, given.node, given.frame.file))
 
 
 def _is_list(sym: Sym) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_unknown
+from nnx_codemod.analysis.availability import dependence, is_gap, is_unknown, leaves
 from nnx_codemod.analysis.spans import (
     axis_of,
     blurred,
@@ -31,6 +31,7 @@ from nnx_codemod.analysis.symbols import (
     Axis,
     Broadcast,
     Const,
+    Dependence,
     Field,
     Global,
     Input,
@@ -38,11 +39,13 @@ from nnx_codemod.analysis.symbols import (
     Poly,
     Query,
     Resized,
+    SizeOrOne,
     Span,
     Sym,
-    Text,
     Unknown,
     Value,
+    Var,
+    Widest,
     any_of,
     constant,
     definition_of,
@@ -70,20 +73,25 @@ class Geometry:
 
     ranks: dict[Sym, int] = field(default_factory=dict)
     lowest_ranks: dict[Sym, int] = field(default_factory=dict)
-    #: Inputs whose rank would have settled something. Shared by all paths, like the next.
-    wanted: set[Input] = field(default_factory=set)
-    #: Inputs that were used as arrays.
+    #: Inputs that were used as arrays. Shared by all paths.
     arrays: set[Input] = field(default_factory=set)
-    #: The ranks that convolutions imply if there is one batch axis.
-    usual_ranks: dict[Sym, int] = field(default_factory=dict)
-    #: For the unknown shape of a layer's result: the shapes that it was computed from.
-    origins: dict[Sym, tuple[Shape, ...]] = field(default_factory=dict)
-    #: What the last operations took for granted, until it is reported.
-    assumed: list[str] = field(default_factory=list)
     #: Inputs that are declared as lists, tuples or dicts.
     containers: frozenset[Input] = frozenset()
     #: Whether a size may be read from a whole shape, if nothing shorter gives it.
     may_spell_shapes: bool = False
+
+    #: Whether a build-time value is certainly a number, and so no array.
+    is_number: Callable[[Value], bool] = lambda value: isinstance(value, Sym) and is_integer(value)
+
+    #: Whether a size may be one, for all that the project shows.
+    may_be_one: Callable[[Sym], bool] = lambda size: True
+
+    #: Whether only modules build the class, and none gives it an array that may end at an axis which it pools.
+    is_inner: bool = False
+    #: Whether a module other than one of Flax's layers has been called so far.
+    follows_module: Callable[[], bool] = lambda: False
+    #: Arrays that were taken to go on after the axes that were pooled, each with the rank that this takes.
+    pooled: list[tuple[Shape, int]] = field(default_factory=list)
 
     def copy(self) -> Geometry:
         return replace(self, ranks=dict(self.ranks), lowest_ranks=dict(self.lowest_ranks))
@@ -109,7 +117,15 @@ class Geometry:
             return (Const(len(value.items)), *self.of(value.items[0]))
         if isinstance(value, Opaque):
             return self.expand((Span(value.shape),))
+        if isinstance(value, Sym) and dependence(value) is Dependence.VALUE:
+            return self.of_array(value)
         return () if isinstance(value, Sym) and not isinstance(value, Unknown) else unknown_shape()
+
+    def of_operand(self, value: Value | None) -> Shape:
+        """Like `of`, where a build-time expression may as well be a table as a number."""
+        if isinstance(value, Sym) and not constant(value) and not self.is_number(value):
+            return unknown_shape()
+        return self.of(value)
 
     def of_array(self, value: Value | None) -> Shape:
         """Like `of`, where a scalar makes no sense: a build-time expression is then an array."""
@@ -126,7 +142,7 @@ class Geometry:
             return chain(*map(self.expand, parts))
         if isinstance(value, Choice):
             return self.join(value.test, self.sizes(value.then), self.sizes(value.otherwise))
-        if isinstance(value, Sym) and is_integer(value):
+        if isinstance(value, Sym) and (is_integer(value) or self.is_number(value)):
             return (value,)
         return unknown_shape()
 
@@ -165,22 +181,16 @@ class Geometry:
             return len(shape)
         return len(shape) - 1 + max(self.lowest_ranks.get(root_of(span.base), 0) - span.front - span.back, 0)
 
-    def want_rank(self, shape: Shape) -> None:
-        for span in shape:
-            if isinstance(span, Span) and isinstance(base := root_of(span.base), Query):
-                self.wanted.add(base.source)
-
-    def expose(self, shape: Shape, axis: int, *, assume_inner: bool = False) -> tuple[Shape, int] | None:
+    def expose(self, shape: Shape, axis: int) -> tuple[Shape, int] | None:
         """`shape` with `axis` written out, and its position; `None` if that depends on an unknown rank.
 
-        Counting from the front, an axis might also be the last one. `assume_inner` says that it is not.
+        Counting from the front, an axis might also be the last one.
         """
         at = span_in(shape)
         if at is None:
             return (shape, axis % len(shape)) if -len(shape) <= axis < len(shape) else None
-        exposed = self._from_back(shape, -axis) if axis < 0 else self._from_front(shape, axis, assume_inner)
+        exposed = self._from_back(shape, -axis) if axis < 0 else self._from_front(shape, axis)
         if exposed is None:
-            self.want_rank(shape)
             return None
         return exposed, axis % len(exposed)
 
@@ -195,34 +205,28 @@ class Geometry:
                 return write_out(form, back=count - tail_length(form))
         return None
 
-    def _from_front(self, shape: Shape, axis: int, assume_inner: bool) -> Shape | None:
+    def _from_front(self, shape: Shape, axis: int) -> Shape | None:
         head = len(split_span(shape)[0])
         if axis < head:
             return shape
-        lowest = max(self.lowest_rank(shape), axis + 2 if assume_inner else 0)
+        lowest = self.lowest_rank(shape)
         for form in (shape, fold_tail(shape, keep=1)):
             if lowest - max(tail_length(form), 1) > axis:
-                # The last axis is written out too, so that an assumption stays with this one value.
                 return write_out(form, front=axis - head + 1, back=0 if tail_length(form) else 1)
         return None
 
-    def locate(
-        self, shape: Shape, axes: Sequence[int], *, assume_inner: bool = False
-    ) -> tuple[Shape, list[int]] | None:
+    def locate(self, shape: Shape, axes: Sequence[int]) -> tuple[Shape, list[int]] | None:
         """Like `expose`, for several axes that exist. It gives up sizes other than the last if that helps."""
         if rank(shape) is not None:
             fits = all(-len(shape) <= axis < len(shape) for axis in axes)
             return (shape, [axis % len(shape) for axis in axes]) if fits else None
-        if len(axes) == 1:
-            axes = [self.from_back(shape, axes[0])]
         front, back = max([-1, *axes]) + 1, -min([0, *axes])
         self.at_least(shape, max(front, back))
         if front:
-            if not assume_inner and self.lowest_rank(shape) <= front:
-                self.want_rank(shape)
+            if self.lowest_rank(shape) <= front:
                 return None if front > len(split_span(shape)[0]) or back else (shape, list(axes))
-            exposed = self.expose(shape, front - 1, assume_inner=True)
-            exposed = exposed or self.expose(blurred(shape, keep=1), front - 1, assume_inner=True)
+            exposed = self.expose(shape, front - 1)
+            exposed = exposed or self.expose(blurred(shape, keep=1), front - 1)
             if exposed is None:
                 return None
             shape = exposed[0]
@@ -233,41 +237,26 @@ class Geometry:
             shape = exposed[0]
         return shape, [axis % len(shape) for axis in axes]
 
-    def from_back(self, shape: Shape, axis: int) -> int:
-        """-1 for the axis that holds a convolution's channels if there is one batch axis; any other as it is."""
-        root, extra = rank_key(shape)
-        is_usual = root in self.usual_ranks and axis == self.usual_ranks[root] + extra - 1
-        return self._as_last(shape, axis) if is_usual else axis
+    def locate_pooled(self, shape: Shape, axes: Sequence[int]) -> tuple[Shape, list[int]] | None:
+        """Like `locate`, for axes that are about to be removed.
 
-    def of_parts(self, shape: Shape, axis: int, count: int) -> int:
-        """-1 for an axis that is cut into `count` parts, if it may be the last and that is `count` times some size."""
-        last = arithmetic.canonical(shape[-1]) if rank(shape) is None else None
-        if isinstance(last, Poly) and count > 1 and all(factor % count == 0 for _, factor in last.terms):
-            return self._as_last(shape, axis)
-        return axis
+        Were time or space the last axis of what a module returned, the next layer would be sized by the batch.
+        """
+        lowest = max(axes, default=0) + 2
+        is_pooling = {*axes} - {0} in ({1}, {1, 2}) and self.lowest_rank(shape) < lowest
+        if is_pooling and self.may_be_from_module(shape):
+            self.pooled.append((shape, lowest))
+            shape = (Span(Unknown()), self.dim(shape, -1))  # so that nothing else is taken to have that rank
+            self.at_least(shape, lowest)
+        return self.locate(shape, axes)
 
-    def _as_last(self, shape: Shape, axis: int) -> int:
-        if axis < 2 or self.lowest_rank(shape) > axis + 1:
-            return axis
-        self.want_rank(shape)
-        self.assumed.append(f"axis {axis} is taken to be the last, which holds a layer's features")
-        return -1
-
-    def note_origin(self, result: Shape, given: Shape) -> None:
-        root, before = rank_key(result)[0], rank_key(given)[0]
-        if isinstance(root, Unknown | Text) and root != before:
-            self.origins[root] = (
-                fold_tail(shortest(given)),
-                *(self.origins.get(before, ()) if before else ()),
-            )
-
-    def _is_residual(self, branch: Shape, shortcut: Shape) -> bool:
-        root = rank_key(branch)[0]
-        origins = [fold_tail(self.expand(shape)) for shape in self.origins.get(root, ())] if root else []
-        if not origins or fold_tail(shortest(shortcut)) not in origins or Const(1) in shortcut:
-            return False
-        self.assumed.append("a residual connection is taken to keep its input's shape")
-        return True
+    def may_be_from_module(self, shape: Shape) -> bool:
+        root = rank_key(shape)[0]
+        return (
+            isinstance(root, Unknown | Query)
+            if self.is_inner
+            else isinstance(root, Unknown) and self.follows_module()
+        )
 
     def _vague(self, shape: Shape, keep: int) -> Shape:
         """`shape` as one unknown span and its last `keep` sizes."""
@@ -275,11 +264,9 @@ class Geometry:
         self.at_least(result, self.lowest_rank(shape))
         return result
 
-    def changed(
-        self, shape: Shape, axis: int | None, change: Callable[[Sym], Sym], *, assume_inner: bool = False
-    ) -> Shape:
+    def changed(self, shape: Shape, axis: int | None, change: Callable[[Sym], Sym]) -> Shape:
         """`shape` with one size changed. An axis of `None` is not known."""
-        found = None if axis is None else self.locate(shape, [axis], assume_inner=assume_inner)
+        found = None if axis is None else self.locate(shape, [axis])
         if found is None:
             return blurred(shape)
         shape, (at,) = found
@@ -292,7 +279,7 @@ class Geometry:
         if span and not tail and axis >= len(head):
             # With nothing changed behind it, an axis from the front is right whichever axis it is.
             return axis_of(span.base, span.front + axis - len(head))
-        if exposed := self.expose(shape, axis, assume_inner=axis == 0):
+        if exposed := self.expose(shape, axis):
             size = exposed[0][exposed[1]]
             return arithmetic.nonempty(size) if axis == -1 else size
         if self.may_spell_shapes and not any(map(is_unknown, shape)):
@@ -317,7 +304,7 @@ class Geometry:
         head, span, tail = split_span(fold_tail(shape))
         if span and not tail and start > len(head):
             return (Span(span.base, span.front + start - len(head), span.back),)
-        exposed = self.expose(shape, start - 1, assume_inner=start == 1 and not stop)
+        exposed = self.expose(shape, start - 1)
         return exposed[0][start:] if exposed else unknown_shape()
 
     def size(self, shape: Shape) -> Sym:
@@ -328,7 +315,6 @@ class Geometry:
         """The rank, as an expression."""
         for span in shape:
             if isinstance(span, Span):
-                self.want_rank(shape)
                 extra = len(shape) - 1 - span.front - span.back
                 return arithmetic.add(Op("len", (Span(root_of(span.base)),)), Const(extra))
         return Const(len(shape))
@@ -344,31 +330,38 @@ class Geometry:
                 return exposed
         return shape
 
-    def broadcast(self, left: Shape, right: Shape, *, is_sum: bool = True) -> Shape:
+    def _exceeds_one(self, size: Sym) -> bool:
+        return arithmetic.exceeds_one(size) or not self.may_be_one(size)
+
+    def _wider(self, left: Sym, right: Sym, is_sum: bool) -> Sym:
+        """The larger size is spelt out where that takes nothing from the inputs, and for a gate, which may well be one."""
+        for one, other in ((left, right), (right, left)):
+            if isinstance(one, SizeOrOne) and one.size and arithmetic.same(one.size, other):
+                return other
+        size = arithmetic.broadcast(left, right)
+        from_inputs = any(isinstance(part, Query | Var) or is_gap(part) for part in leaves(size))
+        if isinstance(size, Widest) and (is_unknown(size) or (is_sum and from_inputs)):
+            return next(filter(self._exceeds_one, (left, right)), size)
+        return size
+
+    def broadcast(self, left: Shape, right: Shape, *, is_sum: bool = False) -> Shape:
         """The shape of an elementwise result."""
         if not left or not right or left == right:
             return left or right
-        for branch, shortcut in ((left, right), (right, left)) if is_sum else ():
-            if self._is_residual(branch, shortcut):
-                return shortcut
         lowest = max(self.lowest_rank(left), self.lowest_rank(right))
         left, right = self.aligned(left, right)
         tail: Shape = ()
         while tail_length(left) and tail_length(right):
-            tail = (arithmetic.broadcast(left[-1], right[-1], is_sum=is_sum), *tail)
+            tail = (self._wider(left[-1], right[-1], is_sum), *tail)
             left, right = left[:-1], right[:-1]
         if not left or not right or left == right:
             return (*(left or right), *tail)
-        if len(left) == len(right) == 1 and rank_key(left) == rank_key(right) and _same_axes(left, right):
-            return (*(right if is_unknown(left[0]) else left), *tail)
-        # One side has no more sizes written out. Whatever it holds there is one, or the other side's size.
+        # One side has no more sizes written out. It is no wider there than the other, unless that is one.
         longer = max(left, right, key=tail_length)
         known = longer[len(longer) - tail_length(longer) :]
-        tail = (*(Unknown() if constant(size) == Const(1) else size for size in known), *tail)
+        tail = (*(size if self._exceeds_one(size) else Unknown() for size in known), *tail)
         if rank_key(left) == rank_key(right):
             return (*blurred(longer[: len(longer) - len(known)]), *tail)
-        if not tail:
-            self.want_rank(left + right)
         result = (Span(Unknown()), *tail)
         self.at_least(result, lowest)
         return result
@@ -377,8 +370,6 @@ class Geometry:
         """The shape after a branch."""
         if then == otherwise:
             return then
-        if shared := _without_batch(then, otherwise) or _without_batch(otherwise, then):
-            return (*unknown_shape(), *shared)
         lowest = min(self.lowest_rank(then), self.lowest_rank(otherwise))
         then, otherwise = self.aligned(then, otherwise)
         tail: Shape = ()
@@ -427,26 +418,9 @@ def _ends_in_whole_input(shape: Shape) -> bool:
     return isinstance(span, Span) and not span.front + span.back and not is_unknown(root_of(span.base))
 
 
-def _without_batch(batched: Shape, other: Shape) -> Shape:
-    """After `if x.ndim == 2: x = x[None]`, the last two sizes are those of `x`, which is taken to have that many."""
-    whole, count = fold_tail(other), len(batched) - 1
-    if count < 2 or batched[0] != Const(1) or len(whole) != 1 or not _ends_in_whole_input(whole):
-        return ()
-    base = whole[0].parts[0]
-    is_input = batched[1:] == tuple(axis_of(base, i) for i in (*range(count - 1), -1))
-    return tuple(axis_of(base, i) for i in range(-count, 0)) if is_input else ()
-
-
-def _same_axes(left: Shape, right: Shape) -> bool:
-    return when_resized(left)[0] == when_resized(right)[0]
-
-
 def spatial(geometry: Geometry, shape: Shape, count: int, when: Sym) -> Shape:
     """`shape` after a convolution or a pooling that changes the `count` axes before the last if `when` holds."""
     geometry.at_least(shape, count + 1)
-    root, extra = rank_key(shape)
-    if root is not None:
-        geometry.usual_ranks[root] = max(geometry.usual_ranks.get(root, 0), count + 2 - extra)
     if (known := constant(when)) and not known.value:
         return shape
     found = geometry.locate(shape, [-count - 1])
@@ -465,6 +439,6 @@ def is_integer(sym: Sym) -> bool:
         return sym.is_integer
     if isinstance(sym, Op):
         return sym.name in ("-", "//", "%", "neg", "len", "prod", "sum")
-    return isinstance(sym, Axis | Poly | Broadcast | Resized) or (
+    return isinstance(sym, Axis | Poly | Broadcast | Widest | Resized) or (
         isinstance(sym, Const) and type(sym.value) is int
     )

@@ -78,7 +78,7 @@ def check(cls: ModuleClass, rule: LayerRule, flows: Flows) -> None:
     _check_constructions(cls, rule, flows)
 
 
-def _without_twin(rule: LayerRule) -> set[str]:
+def without_twin(rule: LayerRule) -> set[str]:
     return {*rule.linen_only, *_AXIS_OPTIONS}.intersection(rule.fields)
 
 
@@ -87,7 +87,7 @@ def _in_fields(cls: ModuleClass, rule: LayerRule) -> Iterator[tuple[str, ast.AST
         yield "has a decorator", cls.node
     for name, spec in cls.fields.items():
         is_plain = spec.is_argument and not (spec.keyword_only or spec.default_factory)
-        if name in _without_twin(rule) or (name in rule.fields and not is_plain):
+        if name in without_twin(rule) or (name in rule.fields and not is_plain):
             yield f"redefines `{name}`", spec.node
     members = {*cls.own_methods, *cls.own_constants}
     for name in sorted(
@@ -107,7 +107,7 @@ def _in_methods(cls: ModuleClass, rule: LayerRule, flows: Flows) -> Iterator[tup
     elif param and cls.file.comments_between(cls.file.span(param)[0], cls.file.span(param.args.args[-1])[1]):
         yield "has comments on the arguments of `param`", param
     readable = {*rule.fields, *cls.fields, *cls.own_methods, *cls.own_constants}
-    readable -= {*_NOT_KEPT, *rule.linen_only, "param", *["dtype"] * (rule.linen == "Embed")}
+    readable -= {*_NOT_KEPT, *rule.linen_only, "param"}
     for method in cls.own_methods.values():
         decorators = set(cls.decorators(method)) - {"flax.linen.compact", "staticmethod", "property"}
         if method.name in SETUP_METHODS or decorators:
@@ -147,6 +147,6 @@ def _check_constructions(cls: ModuleClass, rule: LayerRule, flows: Flows) -> Non
                 }
             if not isinstance(call, ast.Call) or call.func is not node:
                 given |= flows.keywords_for_factories
-            if options := sorted(_without_twin(rule).intersection(given)):
+            if options := sorted(without_twin(rule).intersection(given)):
                 message = f"it extends `nn.{rule.linen}`, and may be given `{options[0]}`"
                 raise Unsupported("linen-base", message, node, file)

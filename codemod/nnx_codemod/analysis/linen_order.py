@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nnx_codemod.analysis.availability import is_gap
+from nnx_codemod.analysis.availability import is_call_time, is_gap
 from nnx_codemod.analysis.interpreter.branches import decide, facts_of
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import Carry
@@ -66,11 +66,11 @@ def at_start(m: Machine, size: Sym) -> Sym:
 
 
 def are_exclusive(first: Site, second: Site) -> bool:
-    facts = facts_of(tuple(guard for guard in first.guards if guard.staged))
+    facts = facts_of(tuple(guard for guard in first.guards if guard.staged and not is_call_time(guard.test)))
     return any(guard.staged and decide(facts, guard.test) is False for guard in second.guards)
 
 
-def _has_weights(site: Site) -> bool:
+def has_weights(site: Site) -> bool:
     if site.rule:
         return site.rule.linen not in ("Dropout", "Sequential")
     return site.summary is None or site.summary.has_variables
@@ -79,7 +79,7 @@ def _has_weights(site: Site) -> bool:
 def check_names(sites: Iterable[Site]) -> None:
     by_name: dict[object, list[Site]] = {}
     compact = [site for site in sites if not site.in_setup and not site.is_dead]
-    unnamed = [site for site in compact if site.name is None and _has_weights(site)]
+    unnamed = [site for site in compact if site.name is None and has_weights(site)]
     for site in compact:
         if (code := name_code(site)) and not site.shares_scope:
             by_name.setdefault((expanded(code), site.collection), []).append(site)

@@ -13,7 +13,11 @@ from nnx_codemod.analysis.classes import Classes, ModuleClass
 from nnx_codemod.analysis.flows import Flows, Held
 from nnx_codemod.analysis.linen_patches import patched_linen
 from nnx_codemod.analysis.linen_subclasses import release_bases
+from nnx_codemod.analysis.open_options import given_open_options
+from nnx_codemod.analysis.own_constructors import unwrappable_holders
 from nnx_codemod.analysis.problems import quoted, reason
+from nnx_codemod.analysis.reflection import Reflection
+from nnx_codemod.analysis.renamed_fields import name_clashes
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition, External
 from nnx_codemod.project.nodes import descendants
@@ -28,6 +32,8 @@ Found = Iterator[tuple[ModuleClass, Reason]]
 def unsafe_uses(flows: Flows) -> dict[ModuleClass, Reason]:
     classes = flows.classes
     release_bases(classes)
+    reflection = Reflection(classes)
+    classes.look_ups = reflection.look_ups
     found: dict[ModuleClass, Reason] = {}
     for cls, why in (
         *_patched(classes),
@@ -35,6 +41,10 @@ def unsafe_uses(flows: Flows) -> dict[ModuleClass, Reason]:
         *_named_in_text(classes),
         *_intercepted(flows),
         *_parents_of_name_scopes(flows),
+        *reflection.held_back.items(),
+        *unwrappable_holders(flows),
+        *given_open_options(flows),
+        *name_clashes(flows),
     ):
         found.setdefault(cls, why)
     return found

@@ -25,6 +25,9 @@ class Step:
     keep: bool = False
     #: The statement that it came from, whose comments go with it.
     origin: tuple[ast.stmt, File] | None = field(default=None, repr=False)
+    #: The variables whose changing objects it uses. Such steps keep the order of their `turn`.
+    touches: frozenset[object] = field(default=frozenset(), repr=False)
+    turn: int = field(default=0, repr=False)
 
     @property
     def reads(self) -> tuple[Sym, ...]:

@@ -1,7 +1,7 @@
 """Analyses all classes of a project, each once its children are known, until nothing changes any more.
 
-Most facts flow from child to parent, as summaries. Two flow the other way and cause a class to be analysed again: the
-ranks that parents give its inputs, and fields that parents only know at call time.
+Most facts flow from child to parent, as summaries. Some flow the other way and cause a class to be analysed again,
+such as fields that parents only know at call time, or that a parent has no example inputs to give.
 """
 
 from __future__ import annotations
@@ -11,18 +11,20 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from nnx_codemod.analysis.choice import plan_class
 from nnx_codemod.analysis.classes import ModuleClass, merge
 from nnx_codemod.analysis.converted import summarise_converted, summarise_linen
+from nnx_codemod.analysis.effects import Effects
 from nnx_codemod.analysis.factories import Refused, find_factories
 from nnx_codemod.analysis.flows import Flows
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported, reason
-from nnx_codemod.analysis.ranks import KnownRanks
 from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.staging import Staged, stage
 from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Factory, Summary
-from nnx_codemod.analysis.symbols import Input, Sym
+from nnx_codemod.analysis.symbols import Sym
 from nnx_codemod.analysis.trials import Trials
+from nnx_codemod.analysis.unit_widths import UnitWidths
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId, Observed, Reason
 
@@ -43,31 +45,34 @@ class Project:
     ):
         self.classes = flows.classes
         self.flows = flows
+        self.unit_widths = UnitWidths(flows.classes)
+        self.effects = Effects(flows.classes)
         self._observed = observed
         #: Classes that stay Linen whatever their analysis says. Those with `None` are just not selected.
         self.held_back: dict[ModuleClass, Reason | None] = dict(held_back)
-        self._results: dict[ModuleClass, Staged | Reason] = {}
+        self._results: dict[ModuleClass, ClassPlan | Reason] = {}
         self._converted: dict[ModuleClass, Summary | None] = {}
         self._users: dict[ModuleClass, set[ModuleClass]] = defaultdict(set)
         self._built: dict[ModuleClass, set[ModuleClass]] = defaultdict(set)
         self._helper_users: dict[ast.AST, list[ModuleClass]] = defaultdict(list)
         self._in_progress: set[ModuleClass] = set()
-        self._ranks: dict[ModuleClass, dict[Input, int]] = defaultdict(dict)
         self._call_fields: dict[ModuleClass, frozenset[str]] = defaultdict(frozenset)
         self._refused_call_fields: set[ModuleClass] = set()
         self._refused_factories: dict[ModuleClass, set[str]] = defaultdict(set)
         self._lent_to_linen: dict[ModuleClass, set[str]] = defaultdict(set)
+        self._short_of_axes: set[ModuleClass] = set()
+        self._prefer_sizes: set[ModuleClass] = set()
         self._refusals = 0
         self._trials = Trials(self)
         self._passed_fields: dict[ast.Call, frozenset[str]] = {}
 
-    def result(self, cls: ModuleClass) -> Staged | Reason:
+    def result(self, cls: ModuleClass) -> ClassPlan | Reason:
         if cls not in self._results:
             self._in_progress.add(cls)
             refusals = self._refusals
             try:
-                staged = self._results[cls] = stage(cls, self)
-                for helper in staged.helpers if cls in self.classes.registered else ():
+                plan = self._results[cls] = plan_class(cls, self)
+                for helper in plan.methods.helpers if cls in self.classes.registered else ():
                     self._helper_users[helper].append(cls)
             except Unsupported as problem:
                 self._results[cls] = problem.reason
@@ -114,7 +119,7 @@ class Project:
                 self._converted[cls] = summarise_converted(cls, self)
             return self._converted[cls]
         result = self.result(cls)
-        if isinstance(result, Staged):
+        if isinstance(result, ClassPlan):
             return result.summary
         if cls not in self._converted:
             self._converted[cls] = None
@@ -130,11 +135,30 @@ class Project:
             and not isinstance(self._results.get(cls), Reason)
         )
 
-    def ranks(self, cls: ModuleClass) -> dict[Input, int]:
-        return self._ranks[cls]
-
     def call_fields(self, cls: ModuleClass) -> frozenset[str]:
         return self._call_fields[cls]
+
+    def is_inner(self, cls: ModuleClass) -> bool:
+        """Whether only modules mention it, and none was seen to give it too few axes."""
+        if cls in self._short_of_axes:
+            return False
+        places = (
+            (node, file) for file in self.classes.files.values() for node in file.mentions.get(cls.name, ())
+        )
+        owners = [
+            [
+                self.classes.get(outer, file).framework
+                for outer in file.ancestors(node)
+                if isinstance(outer, ast.ClassDef)
+            ]
+            for node, file in places
+            if self.classes.of(node, file) is cls
+        ]
+        return bool(owners) and all(map(any, owners))
+
+    def prefers_sizes(self, cls: ModuleClass) -> bool:
+        """Whether a parent cannot give it examples, so that any constructor which takes sizes is better."""
+        return cls in self._prefer_sizes
 
     def takes_result_sizes(self, cls: ModuleClass) -> bool:
         """Whether it may be told the sizes of what the modules in its fields return."""
@@ -173,8 +197,8 @@ class Project:
             for done, cls in enumerate(classes):
                 self.result(cls)
                 progress(done + 1, len(classes))
-            changed = (self._learn_call_fields() | self._learn_ranks()) or self._learn_passed_fields()
-            changed = changed or self._learn_lent_factories()
+            changed = (self._learn_call_fields() | self._learn_short_inputs()) or self._learn_passed_fields()
+            changed = changed or self._learn_lent_factories() or self._learn_sized_children()
             if not changed and all(cls in self._results for cls in classes):
                 return
             self.start_over(changed)
@@ -202,13 +226,13 @@ class Project:
                     self.forget(member)
             self.forget(cls)
 
-    def _staged(self) -> list[Staged]:
-        return [result for result in self._results.values() if isinstance(result, Staged)]
+    def _plans(self) -> list[ClassPlan]:
+        return [result for result in self._results.values() if isinstance(result, ClassPlan)]
 
     def _learn_call_fields(self) -> set[ModuleClass]:
         changed = set()
-        for staged in self._staged():
-            for child, name in staged.m.found.wanted_call_fields:
+        for plan in self._plans():
+            for child, name in plan.requests.call_fields:
                 is_alone = (
                     len(self.classes.families()[child]) == 1 if child in self.classes.registered else False
                 )
@@ -223,11 +247,11 @@ class Project:
 
     def _learn_passed_fields(self) -> set[ModuleClass]:
         """A line can be rewritten in only one way, though it may build different layers in different classes."""
-        by_anchor: dict[ast.Call, list[tuple[Staged, Site]]] = defaultdict(list)
-        for staged in self._staged():
-            for site in staged.sites if staged.cls not in self.held_back else ():
+        by_anchor: dict[ast.Call, list[tuple[ClassPlan, Site]]] = defaultdict(list)
+        for plan in self._plans():
+            for site in plan.sites if plan.cls not in self.held_back else ():
                 if site.kind == "layer" and not site.is_dead and not site.in_setup:
-                    by_anchor[site.anchor].append((staged, site))
+                    by_anchor[site.anchor].append((plan, site))
         changed = set()
         for anchor, pairs in by_anchor.items():
             wishes = {(bool(site.lazy), site.call_fields) for _, site in pairs}
@@ -235,7 +259,31 @@ class Project:
                 passed = frozenset(name for lazy, names in wishes if lazy for name in names)
                 if passed != self._passed_fields.get(anchor):
                     self._passed_fields[anchor] = passed
-                    changed |= {staged.cls for staged, _ in pairs}
+                    changed |= {plan.cls for plan, _ in pairs}
+        return changed
+
+    def _learn_short_inputs(self) -> set[ModuleClass]:
+        changed = {
+            child for plan in self._plans() for child in plan.requests.short_of_axes
+        } - self._short_of_axes
+        self._short_of_axes |= changed
+        return changed
+
+    def _learn_sized_children(self) -> set[ModuleClass]:
+        pending = [
+            site
+            for plan in self._plans()
+            for site in plan.wrapped
+            if site.lazy and site.lazy.code == "unknown-size"
+        ]
+        changed = set()
+        for site in pending:
+            result = self._results.get(site.child) if site.child else None
+            if isinstance(result, ClassPlan) and result.summary.is_by_example and result.cls not in changed:
+                changed.add(result.cls)
+                pending += result.sites
+        changed -= self._prefer_sizes
+        self._prefer_sizes |= changed
         return changed
 
     def _learn_lent_factories(self) -> set[ModuleClass]:
@@ -243,26 +291,15 @@ class Project:
 
         def is_native(cls: ModuleClass) -> bool:
             result = self.result(cls) if cls in self.classes.registered else None
-            return isinstance(result, Staged) and cls not in self.held_back and not result.wrapped
+            return isinstance(result, ClassPlan) and cls not in self.held_back and not result.wrapped
 
         changed = set()
-        for staged in self._staged():
-            for name, factory in staged.m.factory_fields.items():
+        for plan in self._plans():
+            for name, factory in plan.summary.factories.items():
                 if not all(map(is_native, factory.borrowers)):
-                    for member in self.classes.family_of(staged.cls):
+                    for member in self.classes.family_of(plan.cls):
                         self._lent_to_linen[member].add(name)
                         changed.add(member)
-        return changed
-
-    def _learn_ranks(self) -> set[ModuleClass]:
-        changed, known = set(), KnownRanks(self._staged(), self.classes, self._observed)
-        for staged in self._staged():
-            cls = staged.cls
-            if staged.is_short_of_sizes:
-                for source in staged.m.geometry.wanted - set(self._ranks[cls]) - staged.summary.rank_readers:
-                    if (rank := known.rank_of(cls, source)) is not None:
-                        self._ranks[cls][source] = rank
-                        changed.add(cls)
         return changed
 
     def children(self, cls: ModuleClass) -> set[ModuleClass]:
@@ -278,12 +315,10 @@ class Project:
     def companions(self, cls: ModuleClass) -> set[ModuleClass]:
         """The users that would come out worse in a later step, as its NNX form no longer shows what they need."""
         result = self._results.get(cls)
-        if not isinstance(result, Staged) or cls in self.held_back:
+        if not isinstance(result, ClassPlan) or cls in self.held_back:
             return set()
-        found = result.m.found
-        lifts_fields = bool(found.runs_transforms and result.summary.module_fields)
-        users = self._users[cls] if lifts_fields or self.takes_result_sizes(cls) else set()
-        return users.union(*(factory.borrowers for factory in result.m.factory_fields.values()))
+        users = self._users[cls] if result.lifts_fields or self.takes_result_sizes(cls) else set()
+        return users.union(*(factory.borrowers for factory in result.summary.factories.values()))
 
     def families(self, *, with_interfaces: bool = False) -> dict[ModuleClass, list[ModuleClass]]:
         """Classes that share methods, or a function that builds layers for them, can only be converted together.

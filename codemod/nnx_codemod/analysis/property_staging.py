@@ -9,7 +9,7 @@ from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.site import Site
 from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import Op, Unknown, Value
-from nnx_codemod.analysis.values import Choice, Opaque, Weight
+from nnx_codemod.analysis.values import Choice, Opaque, Weight, holds
 
 
 def detach_properties(m: Machine) -> None:
@@ -18,6 +18,10 @@ def detach_properties(m: Machine) -> None:
     for owner in m.cls.lineage:
         properties = properties_of(owner, m.flows)
         names |= {derived.name for derived in properties.derived}
+        for name in sorted(properties.stuck):
+            if isinstance(value := m.attributes.get(f"self.{name}"), Choice) and holds(value, Weight):
+                message = f"`{name}` may be computed from a parameter, and cannot become a property"
+                raise Unsupported("not-build-time", message, owner.node, owner.file)
         if not properties.derived:
             continue
         own = {f"self.{derived.name}" for derived in properties.derived}

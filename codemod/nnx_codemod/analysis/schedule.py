@@ -6,6 +6,7 @@ stays wherever it can.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 
 from nnx_codemod.analysis.dependencies import Dependencies
@@ -33,6 +34,8 @@ def schedule(dependencies: Dependencies, live: set[Step]) -> dict[Block, list[St
         for _, old in step.updates if isinstance(step, Line) else ():
             for reader in readers.get(old, []) if isinstance(old := unalias(old), Var) else ():
                 _order(before, reader, step)
+    for first, second in itertools.pairwise(sorted((s for s in steps if s.touches), key=lambda s: s.turn)):
+        _order(before, first, second)
     ordered: dict[Block, list[Step]] = defaultdict(list)
     done: set[Step] = set()
 

@@ -35,6 +35,15 @@ class Level:
     is_regular: bool = True
 
 
+@dataclass(frozen=True)
+class DryCall:
+    """The step of a dry run that makes one call of a layer. Its code waits for the decision on that layer."""
+
+    step: Assign
+    layer: Var
+    arguments: Arguments
+
+
 @dataclass(eq=False)
 class Use:
     """One call of a layer."""
@@ -52,6 +61,7 @@ class Use:
     in_reach: frozenset[str] = frozenset()
     #: Whether it is made by a function whose transform gives each step a layer of its own.
     is_stacked: bool = False
+    dry_call: DryCall | None = None
 
 
 @dataclass(eq=False)
@@ -119,6 +129,11 @@ class Site:
     shares_scope: bool = False
     #: The local variable that it was assigned to.
     variable: str = ""
+    #: In a dry run: the call that `step` was moved to, or else the steps that build it just before a call.
+    sized_by: Use | None = None
+    builds: dict[Assign, Use] = field(default_factory=dict)
+    #: Whether its attribute holds `None` if no such call is reached.
+    may_be_unbuilt: bool = False
 
     # Decided after interpretation.
     #: Why it is held in `LinenToNNX`.
@@ -247,6 +262,11 @@ class ProbedField(Sym):
     """Not written: marks a module in a field that `eval_shape` runs."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class Guessed(Sym):
+    """Not written: marks code that works on values or dtypes which are made up."""
 
 
 @dataclass(frozen=True)

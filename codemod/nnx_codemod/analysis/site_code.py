@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nnx_codemod.analysis import call_edits, lifting
+from nnx_codemod.analysis import call_edits, lifting, twin_choice
 from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.dependencies import Dependencies
 from nnx_codemod.analysis.factory_code import must_be_unset, native_factory
+from nnx_codemod.analysis.initializers import unboxed
 from nnx_codemod.analysis.interpreter.callables import may_use_linen
 from nnx_codemod.analysis.interpreter.construction import is_size_field
 from nnx_codemod.analysis.interpreter.lifts import LENGTH
@@ -45,8 +46,32 @@ def _code(value: Value, *, is_size: bool = False) -> Sym | None:
     return Query(value, "value") if is_size and isinstance(value, Input) else code_of(value)
 
 
+def _gap(m: Machine, site: Site, name: str, code: Sym | None, dependencies: Dependencies) -> str | None:
+    """An example's value may size a layer, or give it its initial weights. Any other option has to suit every call."""
+    if (
+        name != "param_dtype"
+        and not name.endswith("_init")
+        and twin_choice.follows_weights(m, code, dependencies)
+    ):
+        return "it follows the weights of earlier layers, which may be cast later"
+    is_used_once = is_size_field(site, name) or (site.rule is not None and name.endswith("_init"))
+    return dependencies.gap(code) if is_used_once else dependencies.gap_of_option(code)
+
+
+def _check_dtypes(m: Machine, site: Site, dependencies: Dependencies) -> None:
+    for name, size in site.sizes.items() if site.summary else ():
+        assert site.summary is not None
+        code = text(size, ".dtype") if site.summary.reads_dtypes else size
+        if name in site.summary.fixed and twin_choice.follows_weights(m, code, dependencies):
+            site.wrap(
+                "call-time-argument",
+                f"its `{name}` follows the weights of earlier layers, which may be cast later",
+            )
+
+
 def native_layer(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) -> Sym | None:
     """The NNX construction, or `None` after deciding to wrap the layer."""
+    _check_dtypes(m, site, dependencies)
     if site.lazy:
         return None
     try:
@@ -84,9 +109,12 @@ def _flax_layer(m: Machine, site: Site, rule: LayerRule, uses: list[Use], depend
             raise NoTwin("its flag is given in two places")
         elif name == rule.flag and _moves_to_calls(site, rule, uses, given):
             site.call_fields = (name,) if is_given(given.value) else ()
-        elif why := dependencies.gap(code):
+        elif rule.renamed.get(name) in site.sizes:
+            continue  # a cell is as wide as its carry
+        elif why := _gap(m, site, name, code, dependencies):
             site.wrap("call-time-argument", f"its `{name}` is not known at construction, as {why}")
         elif code is not None:
+            code = unboxed(m, site, code, dependencies) if name.endswith("_init") else code
             arguments[rule.renamed.get(name, name)] = code
     if (function := site.fields.get("attention_fn")) and may_use_linen(m, function):
         raise NoTwin("its `attention_fn` may build layers")
@@ -103,18 +131,23 @@ def _flax_layer(m: Machine, site: Site, rule: LayerRule, uses: list[Use], depend
     if site.factory and site.factory.may_be_own:
         if "promote_dtype" in arguments or any(len(use.arguments.values) > 1 for use in uses):
             raise NoTwin("it is given what only Flax's own norms are known to take")
-    site.settings = rule.after({name: as_size(value) for name, value in site.defaults.items()} | arguments)
-    twin = (
-        _class_code(site, site.subclass)
-        if site.subclass
-        else Library(OWN_CELL_RNN if has_own_cell else rule.twin)
-    )
+    site.settings = rule.after(arguments)
+    site.settings |= twin_choice.carry_settings(site, uses, dependencies)
+    twin, added = twin_choice.named_twin(m, rule, site)
+    if site.subclass or site.factory:  # which bring their own corrections
+        added = {}
+    if site.subclass:
+        twin, site.settings = _class_code(site, site.subclass), {}
+    elif has_own_cell:
+        twin = Library(OWN_CELL_RNN)
+    arguments |= {name: code for name, code in added.items() if name not in arguments}
     callee: Sym = site.callee if site.factory and site.callee else twin
     shared = (
         {}
         if rule.holds or rule.linen == "Einsum"
         else _shared_arguments(site, rule.fields, rule.renamed, arguments)
     )
+    shared = shared and shared | {name: arguments[name] for name in rule.half_precision if name in added}
     positional = []
     for name in rule.positional:
         if name not in arguments or name in shared:
@@ -194,7 +227,7 @@ def _child(m: Machine, site: Site, uses: list[Use], dependencies: Dependencies) 
                 raise NoTwin(f"the classes that it may be take `{name}` in different ways")
         if name in summary.factories:
             code = native_factory(m, given.value, summary.factories[name])
-        if not (why := dependencies.gap(code)) and code is not None:
+        if not (why := _gap(m, site, name, code, dependencies)) and code is not None:
             arguments[name] = code
         elif name in summary.call_fields | summary.merged_fields and call_edits.can_pass(site, uses, name):
             moved.append(name)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.dependencies import settled
-from nnx_codemod.analysis.summary import SizeArgument
+from nnx_codemod.analysis.summary import SizeArgument, example_name
 from nnx_codemod.analysis.symbols import NONE, Axis, Const, Input, Op, Query, Span, Sym, text
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def describe(fact: Sym) -> str:
         "dtype": "{}.dtype",
         "shape": "{}.shape",
         "value": "{}",
+        "example": "{}",
     }
     return forms[fact.kind].format(source)
 
@@ -106,6 +107,8 @@ class SizeArguments:
             self._by_fact[f"{source.method}:{describe(fact)}"] = argument
 
     def _name(self, source: Input, fact: Sym) -> str:
+        if isinstance(fact, Query) and fact.kind == "example":
+            return example_name(self._m.cls, source.name)
         words = [source.name, *(str(key) for _, key in source.path)]
         stem = re.sub(
             r"\W+", "_", words[-1] if len(words) > 1 and words[-1].isidentifier() else "_".join(words)
@@ -113,6 +116,8 @@ class SizeArguments:
         stem = self._m.found.input_names.get(source) or stem
         if source.path == (("[]", -1),) and source.name.endswith("shape"):
             stem = source.name.removesuffix("shape") + "features"
+        if source.path == (("[]", 1),) and source.name in _CARRY_NAMES:  # an LSTM's `h`
+            stem = self._m.found.input_names.get(source) or source.name
         is_first = self._position(source)[:2] == (0, 1 + self._starts_with_carry()) and not source.path
         prefix = "input" if is_first else stem
         if isinstance(fact, Query):
@@ -147,12 +152,18 @@ class SizeArguments:
                 argument.sources[second.method] = self._normal(other)
                 self._by_fact.setdefault(f"{second.method}:{describe(self._normal(other))}", argument)
 
+    def exact_name(self, fact: Sym) -> str | None:
+        """The argument that is just this fact."""
+        source = source_of(fact)
+        argument = source and self._by_fact.get(f"{source.method}:{describe(self._normal(fact))}")
+        return argument.name if argument else None
+
     def code(self, fact: Sym) -> Sym | None:
         """A fact as `__init__` writes it, if its arguments tell it."""
         source = source_of(fact)
         assert source is not None
-        if argument := self._by_fact.get(f"{source.method}:{describe(self._normal(fact))}"):
-            return text(argument.name)
+        if name := self.exact_name(fact):
+            return text(name)
         if isinstance(fact, Query) and fact.kind == "given":
             own = (a for a in self.arguments if source_of(a.sources.get(source.method, NONE)) == source)
             argument = next(own, None)

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_unknown, leaves
+from nnx_codemod.analysis.availability import dependence, is_unknown, leaves
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.branches import decide, facts_of, given_facts
 from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
@@ -16,6 +16,7 @@ from nnx_codemod.analysis.interpreter.lifts import LENGTH
 from nnx_codemod.analysis.interpreter.state import Home, Machine, home_of
 from nnx_codemod.analysis.program import Carry, Guard, Loop
 from nnx_codemod.analysis.site import Site, Use
+from nnx_codemod.analysis.summary import LEFT_OUT
 from nnx_codemod.analysis.symbols import (
     NONE,
     TRUE,
@@ -38,6 +39,8 @@ from nnx_codemod.analysis.symbols import (
     unalias,
 )
 from nnx_codemod.analysis.values import Layer, Seq, holds
+from nnx_codemod.project.file import File
+from nnx_codemod.project.nodes import descendants
 
 _MOST_TESTS = 6
 
@@ -63,6 +66,8 @@ def is_unused(m: Machine, site: Site, uses: list[Use]) -> bool:
         return False
     name, classes = site.ref.name.removeprefix("self."), m.flows.classes
     family = {cls.node for member in classes.family_of(m.cls) for cls in member.mro}
+    if any(_may_look_up(call, file, name) for file in classes.files.values() for call in file.calls):
+        return False
     for file in m.index.files(m.index.paths_mentioning([name])):
         if re.search(rf"""["']{name}["']""", file.text):
             return False
@@ -73,8 +78,32 @@ def is_unused(m: Machine, site: Site, uses: list[Use]) -> bool:
     return True
 
 
+def _may_look_up(call: ast.Call, file: File, name: str) -> bool:
+    """Whether it is a `getattr` on some object, by a computed name that may be this one."""
+    if ast.unparse(call.func) != "getattr" or len(call.args) < 2 or isinstance(call.args[1], ast.Constant):
+        return False
+    owner, parts = call.args[0], descendants(call.args[1])
+    bindings = file.scope_of(owner).lookup(owner.id) if isinstance(owner, ast.Name) else []
+    pieces = [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+    is_imported = any(isinstance(binding.node, ast.alias) for binding in bindings)
+    return not is_imported and all(word in name for piece in pieces for word in re.split(r"{.*?}|%\w", piece))
+
+
+def sizes_at(use: Use) -> dict[str, Sym]:
+    """For a layer that a dry run builds just before this call."""
+    return {name: size for name, size in use.sizes.items() if size != LEFT_OUT}
+
+
 def choose_sizes(m: Machine, site: Site, uses: list[Use]) -> None:
-    optional = {size.name for size in site.summary.sizes if size.is_optional} if site.summary else set()
+    if first_call := site.sized_by or next(iter(site.builds.values()), None):
+        site.sizes = sizes_at(first_call)
+        if site.builds and site.escaped:
+            site.wrap("unknown-size", "it may be called where its input cannot be seen")
+        return
+    is_sized = site.summary is not None and not site.summary.is_by_example
+    optional = (
+        {size.name for size in site.summary.sizes if size.is_optional} if site.summary and is_sized else set()
+    )
     wanted = [size.name for size in site.summary.sizes] if site.summary else []
     conditions = []
     for name in dict.fromkeys([*wanted, *(name for use in uses for name in use.sizes)]):
@@ -83,6 +112,8 @@ def choose_sizes(m: Machine, site: Site, uses: list[Use]) -> None:
             name in optional
         ):  # what some call needs has to be built, unless the configuration rules that call out
             sightings = [s for s in sightings if constant(s.size) != NONE]
+        if sightings and sightings[0].size == LEFT_OUT:
+            continue
         if not sightings:
             if name not in optional:
                 site.wrap("never-called", f"nothing here shows what `{name}` it needs")
@@ -103,6 +134,7 @@ def choose_sizes(m: Machine, site: Site, uses: list[Use]) -> None:
         site.wrap("never-called", "no call of it shows the size of its input")
     condition = all_of(*conditions)
     site.condition = None if condition == TRUE else condition
+    site.may_be_unbuilt = site.condition is not None
 
 
 def size_at_first_call(m: Machine, site: Site, use: Use, size: Sym) -> Sym:
@@ -177,7 +209,7 @@ def _combine(m: Machine, site: Site, sightings: list[_Sighting], *, is_partial: 
 
 def _needs_guard(m: Machine, site: Site, size: Sym) -> bool:
     """Whether computing `size` might fail where the layer is never called."""
-    if hoisted(m, size, home_of(site.guards, site.levels)) != size:
+    if hoisted(m, size, home_of(site.guards, site.levels)) != size or dependence(size):
         return True
     return any(isinstance(part, Field) and names.may_be_none(m, part) for part in leaves(size))
 

@@ -4,44 +4,44 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from nnx_codemod.analysis import (
     call_edits,
-    eligibility,
-    layer_subclasses,
+    example_checks,
+    fixed_inputs,
     linen_order,
     site_code,
     variable_code,
     wrapped_code,
 )
-from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.call_edits import CallEdit
 from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
 from nnx_codemod.analysis.dependencies import Dependencies
+from nnx_codemod.analysis.dry_calls import dry_call
 from nnx_codemod.analysis.factories import Refused
-from nnx_codemod.analysis.factory_code import check_factories, native_factory
-from nnx_codemod.analysis.frozen_fields import freeze_inner_lists
+from nnx_codemod.analysis.factory_code import native_factory
+from nnx_codemod.analysis.frozen_fields import freeze_arguments
 from nnx_codemod.analysis.interpreter import names
-from nnx_codemod.analysis.interpreter.extended_layers import check_subclass, rule_of_subclass
-from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
-from nnx_codemod.analysis.interpreter.state import Context
-from nnx_codemod.analysis.lift_checks import check_lifted_code
+from nnx_codemod.analysis.interpreter.assignment import DATA
+from nnx_codemod.analysis.interpreter.dry_run import STATE
+from nnx_codemod.analysis.interpreter.extended_layers import rule_of_subclass
+from nnx_codemod.analysis.interpreter.quoting import needing
+from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.lifted_children import stack_given_layers, wrap_jitted_children
 from nnx_codemod.analysis.loop_names import name_by_iteration
 from nnx_codemod.analysis.mixed_calls import common_edit
 from nnx_codemod.analysis.problems import Unsupported, reason
-from nnx_codemod.analysis.program import Step
+from nnx_codemod.analysis.program import Loop, Step, owners
 from nnx_codemod.analysis.property_staging import detach_properties
 from nnx_codemod.analysis.schedule import Cycle, schedule
-from nnx_codemod.analysis.site import Site, Use
-from nnx_codemod.analysis.size_arguments import SizeArguments, input_facts
-from nnx_codemod.analysis.sizing import choose_sizes, is_unused, size_at_first_call
+from nnx_codemod.analysis.site import Guessed, Site, Use
+from nnx_codemod.analysis.size_arguments import SizeArguments, describe, input_facts
+from nnx_codemod.analysis.sizing import choose_sizes, is_unused, size_at_first_call, sizes_at
 from nnx_codemod.analysis.summarise import summarise
 from nnx_codemod.analysis.summary import Summary
-from nnx_codemod.analysis.symbols import NONE, Library, Op, Sym, call, resolved
-from nnx_codemod.project.file import File
+from nnx_codemod.analysis.symbols import NONE, Library, Sym, call, resolved
+from nnx_codemod.project.file import File, defaults
 from nnx_codemod.report.model import Reason
 from nnx_codemod.rules.layers.rule import NoTwin
 
@@ -58,7 +58,7 @@ class Staged:
     sizes: SizeArguments = field(init=False)
     summary: Summary = field(init=False)
     call_edits: dict[ast.Call, tuple[CallEdit, File]] = field(default_factory=dict)
-    #: The default of each field that has one.
+    #: The default of each field and example input that has one.
     defaults: dict[str, Sym] = field(default_factory=dict)
 
     @property
@@ -86,79 +86,27 @@ class Staged:
         for name in self.m.factory_fields:
             spec = self.cls.fields[name]
             notes.append(reason("factory-field", f"`{name}` now builds NNX layers", spec.node, spec.file))
-        for source, rank in self.m.context.ranks(self.cls).items():
-            message = f"`{source}` is taken to have {rank} axes, as it has wherever the project shows it"
-            notes.append(reason("assumed-rank", message, self.cls.node, self.cls.file))
-        return notes
+        return [*notes, *self.lost_writes]
 
     @property
-    def is_short_of_sizes(self) -> bool:
-        """Whether knowing more about its inputs might give better code, here or in a parent."""
-        lacks_result = any(
-            is_unknown(outlet.closed) and outlet.inner is None for outlet in self.summary.outlets
-        )
-        has_rank = any(
-            isinstance(fact, Op) and fact.name == "len"
-            for a in self.sizes.arguments
-            for fact in a.sources.values()
-        )
-        return bool(self.wrapped) or self.m.probing or lacks_result or has_rank
+    def lost_writes(self) -> list[Reason]:
+        """What Linen's `init` wrote to variables that the constructor makes, and the constructor does not."""
+        writes = self.m.found.writes_during_init.items()
+        return [note for note, sites in writes if not all(site.is_late for site in sites)]
 
     @property
-    def uses_eval_shape(self) -> bool:
-        return any(part in _EVAL_SHAPES for step in self.live for part in self.dependencies.parts(step))
+    def probes_guess(self) -> bool:
+        return any(Guessed() in self.dependencies.parts(step) for step in self.live)
+
+    @property
+    def probes(self) -> int:
+        """How many calls of `eval_shape` the constructor has."""
+        return sum(part in _EVAL_SHAPES for step in self.live for part in self.dependencies.parts(step))
 
 
-def stage(cls: ModuleClass, context: Context) -> Staged:
-    """Raises `Unsupported` if the class has to stay Linen, and `Refused` if it should be tried again."""
-    eligibility.check(cls)
-    if base := layer_subclasses.base_rule(cls):
-        layer_subclasses.check(cls, base, context.flows)
-    try:
-        staged = _best_staging(cls, context)
-    except Unsupported:
-        if fields := context.factory_fields(cls):
-            raise Refused(frozenset(fields)) from None
-        raise
-    if base:
-        check_subclass(staged.m, base)
-    check_lifted_code(staged)
-    check_factories(staged.m, ((site, [use for _, use in pairs]) for site, pairs in staged.sites.items()))
-    return staged
-
-
-def _best_staging(cls: ModuleClass, context: Context) -> Staged:
-    try:
-        plain = _stage(interpret(cls, context))
-    except Unsupported as problem:
-        if problem.reason.code not in (
-            "unknown-size",
-            "wrapped-holder",
-            "branch-on-unknown",
-            "wrapped-and-inspected",
-        ):
-            raise
-        with suppress(Unsupported):
-            return _stage(interpret(cls, context, probing=True))
-        # A child's width may have been read from an attribute, which it lacks once it is wrapped.
-        with suppress(Unsupported):
-            return _stage(interpret(cls, context, reads_exports=False))
-        raise
-    if any(site.lazy and site.lazy.code == "unknown-size" for site in plain.wrapped):
-        try:
-            probed = _stage(interpret(cls, context, probing=True))
-        except Unsupported:
-            return plain
-        probed.m.geometry.wanted |= plain.m.geometry.wanted
-        if probed.m.found.called_fields:  # a parent knows what these return without a probe
-            probed.summary.methods = plain.summary.methods
-            for outlet in plain.summary.outlets:
-                outlet.inner = None
-        return probed if len(probed.wrapped) < len(plain.wrapped) else plain
-    return plain
-
-
-def _stage(m: Interpreter) -> Staged:
+def split(m: Interpreter) -> Staged:
+    if m.by_example:
+        example_checks.check_entries(m)
     detach_properties(m)
     staged = Staged(m, {site: [] for site in m.found.sites if site.twin is None})
     for site in m.found.sites:
@@ -172,11 +120,12 @@ def _stage(m: Interpreter) -> Staged:
     layers = [site for site in staged.sites if site.kind == "layer" and not site.is_dead]
     for site in staged.sites:
         name_by_iteration(site)
-        freeze_inner_lists(site)
+        freeze_arguments(site, _changed_after(m, site), m.flows)
     wrap_jitted_children(layers)
     stack_given_layers(layers)
     for site in layers:
         choose_sizes(m, site, [use for _, use in staged.sites[site]])
+        fixed_inputs.wrap_if_varying(m, site, [use for _, use in staged.sites[site]])
     while not _settle(staged, layers):
         pass
     linen_order.check_names(staged.sites)
@@ -188,7 +137,9 @@ def _stage(m: Interpreter) -> Staged:
         for fact in input_facts(sym)
     ]
     staged.sizes = SizeArguments(m, [*facts, *m.context.shared_sizes(m.cls)])
-    for site in layers:
+    if m.by_example:
+        _read_example_defaults(staged)
+    for site in () if m.by_example else layers:
         for sight, use in staged.sites[site]:
             for name in set(use.sizes) & set(site.sizes):
                 first = [
@@ -202,6 +153,8 @@ def _stage(m: Interpreter) -> Staged:
     staged.summary = summarise(staged)
     staged.summary.stacked_fields = m.found.stacked_fields
     staged.summary.layer = rule_of_subclass(m)
+    if m.by_example:
+        example_checks.check_values(staged)
     return staged
 
 
@@ -219,6 +172,25 @@ def _read_defaults(staged: Staged) -> None:
             if code is None:
                 raise Unsupported("unusual-code", f"the default of `{name}` cannot be moved", node, spec.file)
             staged.defaults[name] = call(code) if spec.default_factory and not is_body else code
+
+
+def _read_example_defaults(staged: Staged) -> None:
+    """An example that a call may leave out has the method's default."""
+    m, found = staged.m, staged.cls.method("__call__")
+    assert found is not None
+    default = defaults(found[0].args)
+    for argument in staged.sizes.arguments:
+        name = describe(argument.sources["__call__"])
+        if name in default:
+            code = names.default_code(m, default[name], found[1].file)
+            if code is None:
+                raise Unsupported(
+                    "unusual-code", f"the default of `{name}` cannot be moved", default[name], found[1].file
+                )
+            staged.defaults[argument.name] = code
+        elif name in m.context.call_fields(m.cls):
+            staged.defaults[argument.name] = NONE
+        argument.is_optional = argument.name in staged.defaults
 
 
 def _native_default(m: Interpreter, name: str, spec: FieldSpec) -> Sym:
@@ -240,12 +212,19 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
 
     before = decisions()
     for site in staged.sites:
-        site.step.value, site.is_absorbed = NONE, False
+        site.is_absorbed = False
+        for step in (site.step, *site.builds):
+            step.value = NONE
         if site.partial and site.partial.native:
             site.partial.native.value = NONE
     while m.found.native_partials:
         m.found.native_partials.pop().value = NONE
-    dependencies = Dependencies(m.program, m.found.size_inputs)
+    dry_calls = [
+        (use.dry_call.step, site, use) for site in m.found.sites for use in site.uses if use.dry_call
+    ]
+    for step, site, use in dry_calls:
+        step.value = dry_call(site, use)
+    dependencies = Dependencies(m.program, m.found.size_inputs, by_example=m.by_example)
     native = {
         site: site_code.native_layer(m, site, [use for _, use in staged.sites[site]], dependencies)
         for site in layers
@@ -259,18 +238,29 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
             code = native[site] or wrapped_code.wrapped_layer(m, site, dependencies)
         else:
             code = (
-                variable_code.parameter(site, dependencies)
+                variable_code.parameter(m, site, dependencies)
                 if site.kind == "param"
                 else variable_code.variable(m, site, dependencies)
             )
         site.step.value = linen_order.with_name(m, site, code or NONE)
-    staged.dependencies = dependencies = Dependencies(m.program, m.found.size_inputs)
+        _build_at_calls(m, site, [use for _, use in staged.sites[site]], dependencies)
+        for step in (site.step, *site.builds):
+            step.touches |= m.touched_by(step.reads)
+    for step, site, use in dry_calls:
+        step.value = dry_call(site, use)
+    if decisions() != before:
+        return False
+    staged.dependencies = dependencies = Dependencies(m.program, m.found.size_inputs, by_example=m.by_example)
     roots = [site.step for site in staged.sites if not (site.in_setup or site.is_dead or site.is_late)]
-    staged.live = dependencies.slice([*roots, *(step for step in dependencies.steps if step.keep)])
-    for step in (step for step in dependencies.steps if step in staged.live):
-        if why := dependencies.gap_of_step(step):
-            node, file = step.origin or (m.cls.node, m.cls.file)
-            kind = "not-build-time" if step.keep else "branch-on-unknown"
+    roots += (step for site in staged.sites if not site.lazy for step in site.builds)
+    writes = [step for step, sites in m.found.writes.items() if not (sites and all(s.is_late for s in sites))]
+    staged.live = _with_earlier_changes(
+        m, dependencies, [*roots, *writes, *(s for s in dependencies.steps if s.keep)]
+    )
+    for needed in (step for step in dependencies.steps if step in staged.live):
+        if why := dependencies.gap_of_step(needed):
+            node, file = needed.origin or (m.cls.node, m.cls.file)
+            kind = "not-build-time" if needed.keep else "branch-on-unknown"
             raise Unsupported(kind, f"`__init__` would need this statement, but {why}", node, file)
     try:
         schedule(dependencies, staged.live)
@@ -279,7 +269,7 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
             inner for step in cycle.steps for inner in (step, *(s for b in step.blocks for s in b.walk()))
         }
         culprit = next(
-            (site for site in layers if site.step in within and site.sizes and not site.lazy), None
+            (s for s in layers if not within.isdisjoint((s.step, *s.builds)) and s.sizes and not s.lazy), None
         )
         if culprit is None:
             raise Unsupported(
@@ -288,6 +278,37 @@ def _settle(staged: Staged, layers: list[Site]) -> bool:
         culprit.wrap("unknown-size", "its size depends on layers that are built after it")
         return False
     return True
+
+
+def _build_at_calls(m: Interpreter, site: Site, uses: list[Use], dependencies: Dependencies) -> None:
+    """Where a dry run builds a layer just before a call, its first step only makes room for it."""
+    if not site.builds or site.lazy:
+        for step in site.builds:
+            step.value = site.ref
+        return
+    previous = site.ref
+    for step, use in site.builds.items():
+        site.sizes = sizes_at(use)
+        code = linen_order.with_name(m, site, site_code.native_layer(m, site, uses, dependencies) or NONE)
+        is_marked = not site.in_setup or site.ref.name == step.target.name
+        step.value, previous = needing(code if is_marked else call(DATA, code), previous), step.target
+    site.step.value = call(DATA, NONE) if is_marked else NONE
+
+
+def _with_earlier_changes(m: Interpreter, dependencies: Dependencies, roots: list[Step]) -> set[Step]:
+    """The slice, with every step that may have changed an object before a step of the slice uses it."""
+    live = dependencies.slice(roots)
+    touching = [step for step in dependencies.steps if step.touches - {(m.root.node, STATE)}]
+
+    def precedes(step: Step, other: Step) -> bool:
+        loops = {owner for owner in owners(other) if isinstance(owner, Loop)}
+        return step.turn < other.turn or not loops.isdisjoint(owners(step))
+
+    while more := [
+        s for s in touching if s not in live and any(o in live and precedes(s, o) for o in touching)
+    ]:
+        live |= dependencies.slice(more, known=live)
+    return live
 
 
 def _agree_on_calls(staged: Staged) -> None:
@@ -312,3 +333,13 @@ def _agree_on_calls(staged: Staged) -> None:
                 site.keeps_flag = True
             elif edit:
                 site.wrap("layer-escapes", "the same call is also made of a layer that takes other arguments")
+
+
+def _changed_after(m: Interpreter, site: Site) -> set[str]:
+    """The variables whose objects may change once the layer has been made."""
+    return {
+        name
+        for node, change in m.found.changes.items()
+        if site.levels or getattr(node, "lineno", 0) >= site.node.lineno
+        for name in change.names
+    }

@@ -5,14 +5,18 @@ from __future__ import annotations
 import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.summary import SizeArgument
+from nnx_codemod.analysis.summary import SizeArgument, example_name
 from nnx_codemod.analysis.symbols import Axis, Input, Op, Query, Span, Sym, Unknown
+
+
+def _declared(cls: ModuleClass, name: str) -> ast.expr | None:
+    found = cls.method("__init__")
+    return found[1].own_constants.get(name) if found else None
 
 
 def table(cls: ModuleClass, name: str) -> dict[str, object]:
     """The entries of one of the dicts, other than those that are functions."""
-    found = cls.method("__init__")
-    node = found[1].own_constants.get(name) if found else None
+    node = _declared(cls, name)
     pairs = zip(node.keys, node.values) if isinstance(node, ast.Dict) else ()
     return {
         str(key.value): ast.literal_eval(value)
@@ -21,7 +25,20 @@ def table(cls: ModuleClass, name: str) -> dict[str, object]:
     }
 
 
+def is_by_example(cls: ModuleClass) -> bool:
+    return _declared(cls, "linen_examples") is not None
+
+
 def declared_sizes(cls: ModuleClass) -> list[SizeArgument]:
+    if (examples := _declared(cls, "linen_examples")) is not None:
+        names = {name: name.removeprefix("example_") for name in ast.literal_eval(examples)}
+        names = {name: own if example_name(cls, own) == name else name for name, own in names.items()}
+        return [
+            SizeArgument(
+                name, {"__call__": Query(Input("__call__", own), "example")}, not cls.fields[name].is_required
+            )
+            for name, own in names.items()
+        ]
     declared = table(cls, "linen_sizes")
     found, spec = cls.method("__call__"), cls.fields.get("in_features")
     if not declared and found and spec and spec.keyword_only and len(found[0].args.args) > 1:

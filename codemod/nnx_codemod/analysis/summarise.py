@@ -9,8 +9,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from nnx_codemod.analysis import example_checks, fixed_inputs
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.dependencies import written
+from nnx_codemod.analysis.dry_calls import init_settings
 from nnx_codemod.analysis.interpreter import callables
 from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.run import Interpreter
@@ -18,14 +20,13 @@ from nnx_codemod.analysis.interpreter.state import Home
 from nnx_codemod.analysis.lift_checks import runs_transforms
 from nnx_codemod.analysis.parameter_trees import holds_only_parameters
 from nnx_codemod.analysis.program import Assign
-from nnx_codemod.analysis.site import Eager, Export, ProbedField
-from nnx_codemod.analysis.size_arguments import input_facts, source_of
+from nnx_codemod.analysis.site import Eager, Export, Member, ProbedField
+from nnx_codemod.analysis.size_arguments import input_facts
 from nnx_codemod.analysis.summary import MethodSummary, Outlet, SizeArgument, Summary
 from nnx_codemod.analysis.symbols import (
     FIELD_CALL,
     Field,
     Input,
-    Op,
     Query,
     Span,
     Sym,
@@ -70,30 +71,11 @@ def summarise(staged: Staged) -> Summary:
     )
     parts = (part for step in staged.live for part in staged.dependencies.parts(step))
     summary.probed_fields = frozenset(part.name for part in parts if isinstance(part, ProbedField))
-    summary.rank_readers = _rank_readers(staged)
+    summary.fixed = fixed_inputs.fixed_arguments(staged)
+    summary.pinned = fixed_inputs.pinned_arguments(staged)
+    summary.is_by_example = staged.m.by_example
+    summary.reads_data = staged.m.by_example and example_checks.reads_data(staged)
     return summary
-
-
-def _rank_readers(staged: Staged) -> frozenset[Input]:
-    options: list[Sym] = []
-    shapes: list[Sym] = []
-    for site in staged.sites:
-        options += filter(None, (site.initial, *map(code_of, site.values.values())))
-        for size in site.summary.sizes if site.summary else ():
-            if site.summary and {*map(source_of, size.sources.values())} & site.summary.rank_readers:
-                shapes += [site.sizes[size.name]] if size.name in site.sizes else []
-
-    def facts(syms: list[Sym]) -> list[Sym]:
-        steps = staged.dependencies.slice(syms=syms)
-        return [
-            fact
-            for sym in (*syms, *(sym for step in steps for sym in step.reads))
-            for fact in input_facts(sym)
-        ]
-
-    ranks = [fact for fact in facts(options + shapes) if isinstance(fact, Op) and fact.name == "len"]
-    wholes = [fact for fact in facts(shapes) if isinstance(fact, Span)]
-    return frozenset(filter(None, map(source_of, ranks + wholes)))
 
 
 def _costs_nothing(staged: Staged, size: Sym) -> bool:
@@ -127,13 +109,15 @@ def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callabl
             frozenset(m.found.integral),
             tuple(replace(each, arguments=closer.arguments(each.arguments)) for each in calls),
         )
+    summary.pooled_inputs = m.found.pooled_inputs
     summary.merged_fields = _merged_fields(cls)
     summary.call_fields = m.context.call_fields(cls)
     summary.module_fields = frozenset(name for name in cls.fields if callables.holds_modules(m, name))
     _describe_attributes(m, summary)
     children = [site.summary for site in sites if site.summary]
     kinds = {member.kind for member in m.found.members}
-    summary.is_eager = all(site.is_eager for site in sites) and not summary.module_fields
+    summary.builds_eagerly = all(site.is_eager for site in sites)
+    summary.is_eager = summary.builds_eagerly and not summary.module_fields
     summary.runs_transforms = runs_transforms(m)
     summary.sows = "sown" in kinds or any(child.sows for child in children)
     summary.has_variables = bool(summary.module_fields) or any(
@@ -143,6 +127,8 @@ def summarise_run(m: Interpreter, sizes: list[SizeArgument], can_export: Callabl
     summary.collections = frozenset().union(*(site.collections for site in sites)) - {"params"}
     for member in (member for member in m.found.members if member.kind == "flag"):
         note_question(summary, *member.key)
+    asks_for_init = Member("flag", ("is_initializing",)) in m.found.members
+    summary.init_settings = frozenset(["initializing"] * asks_for_init).union(*map(init_settings, sites))
     summary.is_parameter_tree = holds_only_parameters(m, summary, sites)
     return summary
 

@@ -7,11 +7,19 @@ from dataclasses import dataclass, field
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.program import Guard
-from nnx_codemod.analysis.symbols import Input, Sym, Value
+from nnx_codemod.analysis.symbols import Input, Sym, Value, text
 from nnx_codemod.analysis.values import Arguments
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.layers.rule import LayerRule
 
 FLAG = "use_running_average"
+#: In place of an example input that a call does not pass, and for which the constructor has the same default.
+LEFT_OUT = text("<left out>")
+
+
+def example_name(cls: ModuleClass, parameter: str) -> str:
+    """The constructor's argument for a parameter of `__call__`."""
+    return f"example_{parameter}" if parameter in (*cls.fields, "rngs", "name", "parent") else parameter
 
 
 @dataclass(eq=False)
@@ -97,8 +105,18 @@ class Summary:
     #: Those of them whose module `__init__` passes to `eval_shape`.
     probed_fields: frozenset[str] = frozenset()
     factories: dict[str, Factory] = field(default_factory=dict)
-    #: Inputs whose rank decides more than sizes, so that a wrong one would raise no error.
-    rank_readers: frozenset[Input] = frozenset()
+    #: Whether its constructor makes a dry run. Its `sizes` are then example inputs.
+    is_by_example: bool = False
+    #: The `sizes` that decide more than the shapes of its weights, and so have to be the same for all its calls.
+    fixed: frozenset[str] = frozenset()
+    #: Those that are the size of one of its weights.
+    pinned: frozenset[str] = frozenset()
+    #: The rank that it takes each of these inputs to have at least.
+    pooled_inputs: dict[Input, int] = field(default_factory=dict)
+    #: Whether the values of the examples decide some initial value.
+    reads_data: bool = False
+    #: What has to be set on a copy for it to run as in Linen's `init`: keys of `dry_calls.AS_IN_INIT`.
+    init_settings: frozenset[str] = frozenset()
     #: The attributes that it reads from the module in each field.
     field_attributes: dict[str, set[str]] = field(default_factory=dict)
     #: Attributes from `setup`: parameters, plain values, and children (with their summaries, or their weights' names).
@@ -109,6 +127,8 @@ class Summary:
     attributes: dict[str, str] = field(default_factory=dict)
     #: Whether nothing in it, however deep, waits for a first call.
     is_eager: bool = True
+    #: The same, leaving aside the modules that it is given.
+    builds_eagerly: bool = False
     #: The collections that it has besides `params`, and the streams that it draws from.
     collections: frozenset[str] = frozenset()
     has_variables: bool = True
@@ -120,6 +140,20 @@ class Summary:
     is_parameter_tree: bool = False
     #: Set if it extends one of Flax's layers, and is built as that one is.
     layer: LayerRule | None = None
+
+    @property
+    def reads_dtypes(self) -> bool:
+        """Whether its dry run may ask an example for its dtype."""
+        nodes = (
+            (node for cls in self.cls.lineage for node in descendants(cls.node)) if self.is_by_example else ()
+        )
+        return any(
+            isinstance(node, ast.Attribute)
+            and node.attr == "dtype"
+            and isinstance(node.value, ast.Name)
+            and node.value.id != "self"
+            for node in nodes
+        )
 
     def holder_of(self, path: tuple[str, ...]) -> Summary | None:
         summary: Summary | tuple[str, ...] | None = self

@@ -7,6 +7,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import IntEnum
 from fractions import Fraction
 from typing import Any
 
@@ -42,6 +43,13 @@ class Unknown(Sym):
     """Not available in `__init__`. It equals itself, so an unknown batch size still cancels."""
 
     why: str = "its size cannot be worked out"
+
+
+@dataclass(eq=False)
+class SizeOrOne(Unknown):
+    """The last size after a new axis that may or may not have become the last."""
+
+    size: Sym | None = None
 
 
 @dataclass(eq=False)
@@ -111,7 +119,7 @@ class Query(Sym):
     """A fact about an input, which `__init__` can only get as a new argument."""
 
     source: Input
-    #: `shape`, `given` (is not None), `value`, `len` or `dtype`.
+    #: `shape`, `given` (is not None), `value`, `len`, `dtype`, or `example` for the input itself.
     kind: str
 
 
@@ -159,15 +167,49 @@ class Resized(Compound):
 
 @dataclass(frozen=True)
 class Broadcast(Compound):
-    """Two sizes that met in an elementwise operation, and are taken to be equal."""
+    """One size, as arithmetic gives it and as a probe does."""
 
     preferred: Sym
     other: Sym
+
+
+@dataclass(frozen=True)
+class Widest(Compound):
+    """The larger of two sizes that met in an elementwise operation."""
+
+    left: Sym
+    right: Sym
 
     def rebuilt(self, parts: tuple[Sym, ...]) -> Sym:
         from nnx_codemod.analysis.arithmetic import broadcast
 
         return broadcast(*parts)
+
+
+class Dependence(IntEnum):
+    """How much of the example inputs decides a value."""
+
+    NONE = 0
+    #: Their shapes, dtypes and structure, which a model is built for.
+    FORM = 1
+    VALUE = 2
+
+
+@dataclass(frozen=True)
+class Example(Compound):
+    """Code that the dry run computes from the example inputs. Nothing else is known of its value."""
+
+    code: Sym
+    level: Dependence
+
+
+@dataclass(frozen=True)
+class DuringInit(Sym):
+    """A test that a call decides, with the answer that it had in Linen's `init`."""
+
+    answer: bool
+    #: Tells different tests apart.
+    question: object = field(default_factory=object, repr=False)
 
 
 @dataclass(frozen=True)
@@ -427,3 +469,16 @@ def _junction(name: str, tests: tuple[Sym, ...]) -> Sym:
         if not known:
             kept.update(dict.fromkeys(test.args if isinstance(test, Op) and test.name == name else [test]))
     return Op(name, tuple(kept)) if len(kept) > 1 else next(iter(kept), Const(not decisive))
+
+
+def during_init(test: Sym) -> bool | None:
+    """The result that a test had in Linen's `init`, if being in `init` settles it."""
+    test = definition_of(test)
+    if isinstance(test, DuringInit):
+        return test.answer
+    if not isinstance(test, Op) or test.name not in ("not", "and", "or", "flag"):
+        return None
+    answers, decisive = [during_init(arg) for arg in test.args], test.name == "or"
+    if test.name in ("not", "flag"):
+        return None if answers[0] is None else answers[0] != (test.name == "not")
+    return decisive if decisive in answers else None if None in answers else not decisive

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.factories import alternatives, size_signature
-from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import Query, Sym, Unknown, rewrite, walk
 from nnx_codemod.project.nodes import descendants
@@ -36,7 +36,7 @@ class Trials:
         for cls in classes:
             self._try_result_sizes(cls)
             result = self._project.result(cls)
-            if isinstance(result, Staged) and any(
+            if isinstance(result, ClassPlan) and any(
                 s.lazy and s.lazy.code == "factory" for s in result.wrapped
             ):
                 for name in cls.fields:
@@ -45,7 +45,7 @@ class Trials:
 
     def _costs(self, classes: list[ModuleClass]) -> _Costs:
         results = {cls: self._project.result(cls) for cls in self._project.with_users(classes)}
-        return {cls: len(r.wrapped) if isinstance(r, Staged) else math.inf for cls, r in results.items()}
+        return {cls: len(r.wrapped) if isinstance(r, ClassPlan) else math.inf for cls, r in results.items()}
 
     def _compare(self, before: _Costs) -> tuple[set[ModuleClass], set[ModuleClass]]:
         """The classes that are now better off, and those that are worse off."""
@@ -84,9 +84,9 @@ class Trials:
             project.start_over({*group, user})
 
 
-def _may_lack_result_sizes(cls: ModuleClass, result: Staged | Reason) -> bool:
-    if isinstance(result, Staged):
-        return bool(result.wrapped and result.m.found.field_calls and result.summary.module_fields)
+def _may_lack_result_sizes(cls: ModuleClass, result: ClassPlan | Reason) -> bool:
+    if isinstance(result, ClassPlan):
+        return bool(result.wrapped and result.calls_fields and result.summary.module_fields)
     calls = (node for owner in cls.lineage for node in descendants(owner.node) if isinstance(node, ast.Call))
     callees = (ast.unparse(call.func).split(".")[:2] for call in calls)
     return result.code in ("unknown-size", "wrapped-holder", "branch-on-unknown") and any(

@@ -11,6 +11,7 @@ _SIZES = (
     "in_kv_features",
     "rngs",
     "promote_dtype",
+    "ln_promote_dtype",
     "attention_fn",
     "bias_shape",
 )

@@ -17,6 +17,7 @@ from nnx_codemod.analysis.symbols import (
     Unknown,
     Value,
     definition_of,
+    rewrite,
 )
 from nnx_codemod.project.file import File
 
@@ -141,6 +142,8 @@ class Function(Coded):
     file: File
     frame: Frame | None = None
     owner: ModuleClass | None = None
+    #: The values that the variables which it closes over had when it was made.
+    seen: tuple[tuple[str, Value], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -337,3 +340,20 @@ def map_sizes(value: Value, change: Callable[[Sym], Sym]) -> Value:
 
 def holds(value: Value, *kinds: type) -> bool:
     return any(isinstance(member, kinds) for member in members(value))
+
+
+def is_structural(value: Value) -> bool:
+    """Whether it holds anything that the interpreter has to keep following: layers, and what builds or calls them."""
+    return holds(
+        value, Layer, Variable, Weight, Self, Function, Partial, Transformed, ProjectClass, Outside, Method
+    )
+
+
+def stored_code(value: Value) -> Sym | None:
+    """The code for storing a value: parameters are stored as they are, not by their value."""
+    code = code_of(value)
+    if code is None or not holds(value, Weight):
+        return code
+    return rewrite(
+        code, lambda part: part.args[0] if isinstance(part, Op) and part.name == "weight" else None
+    )

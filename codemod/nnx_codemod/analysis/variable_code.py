@@ -7,6 +7,7 @@ import re
 
 from nnx_codemod.analysis.availability import leaves
 from nnx_codemod.analysis.dependencies import Dependencies
+from nnx_codemod.analysis.initializers import unboxed
 from nnx_codemod.analysis.interpreter.module_api import KEY
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Site
@@ -35,11 +36,13 @@ def variable_type(collection: str) -> Sym:
     return Library(f"flax.nnx.{known}" if known else f"<collection>.{collection}")
 
 
-def parameter(site: Site, dependencies: Dependencies) -> Sym:
+def parameter(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
     if why := dependencies.gap(site.initial):
         raise site.problem("unknown-size", f"a parameter cannot be made in `__init__`, as {why}")
     assert site.initial is not None
-    return call(Library("flax.nnx.Param"), _without_lambda(site, site.initial))
+    return call(
+        Library("flax.nnx.Param"), unboxed(m, site, _without_lambda(site, site.initial), dependencies)
+    )
 
 
 def _without_lambda(site: Site, code: Sym) -> Sym:
@@ -100,7 +103,8 @@ def variable(m: Machine, site: Site, dependencies: Dependencies) -> Sym | None:
     )
     if not (gap or is_tested or (reads_batch and not site.in_setup)):
         assert site.initial is not None
-        return call(variable_type(site.collection), _without_lambda(site, site.initial))
+        initial = unboxed(m, site, _without_lambda(site, site.initial), dependencies)
+        return call(variable_type(site.collection), initial)
     statement = site.frame.file.parent(site.node)
     if site.in_setup or site.levels or known is None or not isinstance(statement, ast.Assign | ast.Expr):
         raise site.problem(

@@ -26,6 +26,7 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     text,
 )
+from nnx_codemod.analysis.twin_choice import follows_weights
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
@@ -57,7 +58,7 @@ def wrapped_layer(m: Machine, site: Site, dependencies: Dependencies) -> Sym:
         # It will be converted in a later step, which can then drop the wrapper without touching anything else.
         entries = [text(Const(name), ": ", size) for name, size in site.sizes.items()]
         sizes = text("{", Op("arguments", tuple(entries)), "}")
-        if entries and not site.condition and not dependencies.gap(sizes):
+        if entries and not site.condition and not site.builds and not dependencies.gap(sizes):
             return call(wrapper, module, sizes=sizes, rngs=RNGS)
     return call(wrapper, module, rngs=RNGS)
 
@@ -67,7 +68,9 @@ def _linen_construction(m: Machine, site: Site, dependencies: Dependencies) -> S
     late = [
         name
         for name, given in site.fields.items()
-        if name in agreed or dependencies.gap(code_of(given.value))
+        if name in agreed
+        or dependencies.gap_of_option(code_of(given.value))
+        or follows_weights(m, code_of(given.value), dependencies)
     ]
     is_passable = not site.in_setup and site.holder is None and not site.lifts and set(late) <= site.in_reach
     is_passable &= not (site.rule and site.rule.holds) and not any(

@@ -4,31 +4,35 @@ from __future__ import annotations
 
 import ast
 
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.values import Each, Seq, Weight, holds, members, options
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.rules.linen_names import stored_name
 
 
-def new_read(node: ast.Attribute, related: list[Staged], output: FileOutput) -> str | None:
-    if stored_name(node.attr) != node.attr and any(node.attr in staged.cls.fields for staged in related):
+def new_read(node: ast.Attribute, related: list[ClassPlan], output: FileOutput) -> str | None:
+    return renamed_read(node, related) or _weight_read(node, related, output)
+
+
+def renamed_read(node: ast.Attribute, related: list[ClassPlan]) -> str | None:
+    if stored_name(node.attr) != node.attr and any(node.attr in plan.cls.fields for plan in related):
         return f"self.{stored_name(node.attr)}"
-    return _weight_read(node, related, output)
+    return None
 
 
-def _weight_read(node: ast.Attribute, related: list[Staged], output: FileOutput) -> str | None:
+def _weight_read(node: ast.Attribute, related: list[ClassPlan], output: FileOutput) -> str | None:
     """A parameter from `setup` is an `nnx.Param` now, which has to be unwrapped."""
     values = [
         value
-        for staged in related
-        if (value := staged.m.attributes.get(f"self.{node.attr}")) and holds(value, Weight)
+        for plan in related
+        if (value := plan.constructor.attributes.get(f"self.{node.attr}")) and holds(value, Weight)
     ]
     file = output.file
     parent, code = file.parent(node), f"self.{node.attr}"
     if not values or (isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot)):
         return None
-    seen = [value for staged in related for value in staged.m.found.weight_reads.get(node, ())]
+    seen = [value for plan in related for value in plan.methods.weight_reads.get(node, ())]
     kinds = [option for value in seen or values for option in options(value)]
     if len({type(kind) for kind in kinds if holds(kind, Weight)}) > 1:
         raise Unsupported("unusual-code", f"`{code}` may be one parameter or several", node, file)

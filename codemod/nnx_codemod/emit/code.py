@@ -19,6 +19,7 @@ from nnx_codemod.analysis.symbols import (
     Axis,
     Cond,
     Const,
+    DuringInit,
     Field,
     Global,
     Library,
@@ -28,6 +29,7 @@ from nnx_codemod.analysis.symbols import (
     Span,
     Sym,
     Text,
+    Widest,
     any_of,
     constant,
 )
@@ -126,9 +128,18 @@ class Renderer:
             code = output.formatter.dedented(code, output.file.indent(output.file.statement_of(sym.node)))
             is_bare = isinstance(sym.node, ast.Tuple | ast.GeneratorExp) and code[0] != "("
             return f"({code})" if is_bare else code
+        if isinstance(sym, Widest):
+            sizes = dict.fromkeys(map(self, self._widths(sym)))
+            return f"max({', '.join(sizes)})" if len(sizes) > 1 else self(sym.left, ATOM)
+        if isinstance(sym, DuringInit):
+            return str(sym.answer)
         if isinstance(sym, Member):
             return f"self.{self.member(sym)}"
         raise ValueError(f"cannot write {sym}")
+
+    def _widths(self, sym: Sym) -> list[Sym]:
+        sym = self.in_place(sym)
+        return [*self._widths(sym.left), *self._widths(sym.right)] if isinstance(sym, Widest) else [sym]
 
     def _constant(self, sym: Const) -> Rendered:
         if sym.text:

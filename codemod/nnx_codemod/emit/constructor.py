@@ -7,9 +7,12 @@ import inspect
 import re
 from dataclasses import dataclass, field, replace
 
+from nnx_codemod.analysis import freezing
 from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
+from nnx_codemod.analysis.frozen_fields import FROZEN
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.staging import Staged
+from nnx_codemod.analysis.size_arguments import describe
 from nnx_codemod.analysis.summary import SizeArgument
 from nnx_codemod.analysis.symbols import Library, Query, Span
 from nnx_codemod.emit.code import Renderer
@@ -24,7 +27,7 @@ _CONTAINERS = re.compile(r"(?i)sequence|list|tuple|dict|mapping|iterable")
 
 @dataclass
 class Constructor:
-    staged: Staged
+    plan: ClassPlan
     output: FileOutput
     body: list[Statement]
     #: Comments that have lost their statement.
@@ -32,7 +35,7 @@ class Constructor:
 
     @property
     def cls(self) -> ModuleClass:
-        return self.staged.cls
+        return self.plan.cls
 
     def _parameters(self) -> list[Statement]:
         render = Renderer(self.output, self.cls.node)
@@ -40,11 +43,37 @@ class Constructor:
         for name, spec in self.cls.fields.items():
             if spec.is_argument:
                 (by_keyword if spec.keyword_only else by_position).append(self._parameter(name, spec, render))
-        by_keyword += [Statement(_size_parameter(argument)) for argument in self.staged.sizes.arguments]
+        for argument in self.plan.constructor.sizes.arguments:
+            is_example = self.plan.summary.is_by_example
+            by_keyword.append(
+                self._example(argument, render) if is_example else Statement(_size_parameter(argument))
+            )
         return [*by_position, *by_keyword, Statement(f"rngs: {render(Library('flax.nnx.Rngs'))}")]
 
+    def _example(self, argument: SizeArgument, render: Renderer) -> Statement:
+        """It is declared as in `__call__`."""
+        found = self.cls.method("__call__")
+        assert found is not None
+        spec, name = found[0].args, describe(argument.sources["__call__"])
+        own = next(
+            (arg for arg in (*spec.posonlyargs, *spec.args, *spec.kwonlyargs) if arg.arg == name), None
+        )
+        declared = FieldSpec(
+            argument.name, own or ast.arg(name), found[1].file, own.annotation if own else None
+        )
+        return self._parameter(argument.name, declared, render)
+
+    def _docstring(self) -> str:
+        names = [f"`{argument.name}`" for argument in self.plan.constructor.sizes.arguments]
+        if not self.plan.summary.is_by_example or not names:
+            return ""
+        if len(names) == 1:
+            return f'"""{names[0]} is an example input, as for `__call__`."""'
+        listed = f"{', '.join(names[:-1])} and {names[-1]}" if len(names) < 4 else f"Those from {names[0]} on"
+        return f'"""{listed} are example inputs, as for `__call__`."""'
+
     def _parameter(self, name: str, spec: FieldSpec, render: Renderer) -> Statement:
-        annotation, defaults = self._annotation(spec), self.staged.defaults
+        annotation, defaults = self._annotation(spec), self.plan.constructor.defaults
         default = render(defaults[spec.name]) if spec.name in defaults else ""
         code = f"{name}: {annotation}" if annotation else name
         code += (f" = {default}" if annotation else f"={default}") if default else ""
@@ -83,19 +112,20 @@ class Constructor:
         for name in names:
             spec, value = self.cls.fields[name], name
             if not spec.is_argument:
-                if name not in self.staged.defaults:
+                if name not in self.plan.constructor.defaults:
                     continue
-                value = render(self.staged.defaults[name])
-            elif conversion := _as_tuple(self.cls, name):
-                lines.append(f"{name} = {conversion}")
+                value = render(self.plan.constructor.defaults[name])
+            frozen = freezing.in_field(self.plan.flows, self.cls, name) if spec.is_argument else set()
+            if frozen == {freezing.OUTER_LIST}:
+                lines.append(f"{name} = tuple({name}) if isinstance({name}, list) else {name}")
+            elif frozen:
+                lines.append(f"{name} = {render(FROZEN)}({name})")
             annotation = ast.unparse(spec.annotation) if spec.annotation else ""
             default = spec.default or spec.default_factory
-            if default and any(
-                held.kind == "instance" for held in self.staged.m.flows.of(default, spec.file)
-            ):
+            if default and any(held.kind == "instance" for held in self.plan.flows.of(default, spec.file)):
                 lines.append(f"{name} = {render(Library('nnx_runtime.LinenToNNX.of'))}({name}, rngs=rngs)")
             holds_data = (
-                name in self.staged.summary.module_fields
+                name in self.plan.summary.module_fields
                 or re.search(r"Array|ndarray", annotation)
                 and "Callable" not in annotation
             )
@@ -106,7 +136,8 @@ class Constructor:
                 )
                 is_list = (
                     is_list
-                    and name in self.staged.summary.module_fields
+                    and not frozen
+                    and name in self.plan.summary.module_fields
                     and not _CONTAINERS.search(annotation.partition("[")[2])
                 )
                 if re.search("(?i)dict|mapping", annotation) and _is_iterated(self.cls, name):
@@ -124,7 +155,9 @@ class Constructor:
         inner = indent + formatter.unit
         body = self._on_top_of(base) if base else None
         if base and body is not None and len(body) == 1 and not self.cls.own_fields and not is_needed:
-            if [a.name for a in self.staged.sizes.arguments] == [a.name for a in base.staged.sizes.arguments]:
+            if [a.name for a in self.plan.constructor.sizes.arguments] == [
+                a.name for a in base.plan.constructor.sizes.arguments
+            ]:
                 return None
         if body is None:
             stored = self._storing(list(self.cls.fields))
@@ -159,6 +192,7 @@ class Constructor:
             lines.append(f"{indent}):")
         else:
             lines = [indent + header]
+        docstring = docstring or self._docstring()
         lines += [inner + docstring] if docstring else []
         return "\n".join(lines + lines_of(body or [Statement("pass")] * (not docstring), formatter, inner))
 
@@ -167,7 +201,7 @@ class Constructor:
         inherited, rest = flattened(base.body), self.body[len(base.body) :]
         if flattened(self.body[: len(base.body)]) != inherited:
             return None
-        sizes = [argument.name for argument in base.staged.sizes.arguments]
+        sizes = [argument.name for argument in base.plan.constructor.sizes.arguments]
         variables = {
             name
             for code in inherited
@@ -177,7 +211,7 @@ class Constructor:
             re.search(rf"(?<![\w.]){name}\b(?!=)", code) for name in variables for code in flattened(rest)
         ):
             return None
-        if not set(sizes) <= {argument.name for argument in self.staged.sizes.arguments}:
+        if not set(sizes) <= {argument.name for argument in self.plan.constructor.sizes.arguments}:
             return None
         shared = [name for name, spec in base.cls.fields.items() if spec.is_argument]
         if any(not self.cls.fields[name].is_argument for name in shared) or any(
@@ -213,37 +247,3 @@ def _size_parameter(argument: SizeArgument) -> str:
 def _is_iterated(cls: ModuleClass, name: str) -> bool:
     code = "\n".join(ast.unparse(member.node) for member in cls.lineage)
     return bool(re.search(rf"\bin (\w+\()?self\.{name}\b(?!\[)|self\.{name}\.(items|values|keys)\(", code))
-
-
-def _as_tuple(cls: ModuleClass, name: str) -> str | None:
-    """Linen turns a list into a tuple, which matters where the field is added to or compared with one."""
-    for member in cls.lineage:
-        for node in member.file.mentions.get(name, ()):
-            if (
-                isinstance(node, ast.Attribute)
-                and ast.unparse(node.value) == "self"
-                and member.node in member.file.ancestors(node)
-            ):
-                user = member.file.parent(node)
-                user = (
-                    member.file.parent(user)
-                    if isinstance(user, ast.Subscript) and isinstance(user.slice, ast.Slice)
-                    else user
-                )
-                is_sum = isinstance(user, ast.BinOp) and isinstance(user.op, ast.Add)
-                is_test = isinstance(user, ast.Compare) and isinstance(user.ops[0], ast.Eq | ast.NotEq)
-                others = (
-                    [ast.unparse(part) for part in ast.iter_child_nodes(user)]
-                    if user and (is_sum or is_test)
-                    else []
-                )
-                is_type_test = (
-                    isinstance(user, ast.Call)
-                    and ast.unparse(user.func) == "isinstance"
-                    and ast.unparse(user.args[-1]) == "tuple"
-                )
-                if is_type_test or any(
-                    re.fullmatch(r"\(.*,.*\)|.*\.shape(\[.*:.*\])?", code) for code in others
-                ):
-                    return f"tuple({name}) if isinstance({name}, list) else {name}"
-    return None

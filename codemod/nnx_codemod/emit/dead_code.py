@@ -6,20 +6,26 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from nnx_codemod.project.file import Binding, File
+from nnx_codemod.analysis.interpreter.state import Changed
+from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import child_nodes, descendants
-
-_CHANGE_THINGS = ("pop", "popleft", "next", "send")
 
 
 class Survivors:
     """What is left of some functions once expressions have been replaced."""
 
-    def __init__(self, replaced: dict[ast.AST, list[ast.AST]], has_effects: set[ast.AST]):
+    def __init__(
+        self,
+        replaced: dict[ast.AST, list[ast.AST]],
+        has_effects: set[ast.AST],
+        changes: dict[ast.AST, Changed],
+    ):
         #: Each replaced node, with the nodes that its new text repeats.
         self.replaced = replaced
         #: Nodes whose statement has to stay, such as calls of layers.
         self.has_effects = has_effects
+        #: Nodes that change objects in place. They can go only with all that reads those objects.
+        self.changes = changes
         self.removed: set[ast.stmt] = set()
 
     def walk(self, root: ast.AST) -> Iterator[ast.AST]:
@@ -53,8 +59,15 @@ class Survivors:
         local = file.scope_in(function).bindings
         candidates: dict[str, list[ast.stmt]] = defaultdict(list)
         for statement in _statements(function.body):
-            names = _defined(statement, local) if statement not in self.removed else []
-            if names and set(names) & read_before and self._is_pure(statement):
+            if statement in self.removed or (names := _defined(statement)) is None:
+                continue
+            changes = self._changes_in(statement)
+            names += (name for change in changes for name in change.names)
+            is_callers = isinstance(statement, ast.AugAssign) and any(
+                isinstance(binding.node, ast.arg) for name in names for binding in local.get(name, [])
+            )
+            is_own = not is_callers and all(change.is_local and change.is_followed for change in changes)
+            if set(names) & read_before and is_own and self._is_pure(statement):
                 for name in names:
                     candidates[name].append(statement)
         hidden = {statement for statements in candidates.values() for statement in statements}
@@ -81,7 +94,7 @@ class Survivors:
                 if (
                     gone
                     and is_empty
-                    and all(map(self._is_pure, headers))
+                    and all(self._is_pure(header) and not self._changes_in(header) for header in headers)
                     and not any(isinstance(s, ast.Continue) for s in inner if isinstance(statement, ast.If))
                 ):
                     found.add(statement)
@@ -90,11 +103,31 @@ class Survivors:
     def _is_pure(self, root: ast.AST) -> bool:
         if isinstance(root, ast.FunctionDef) or isinstance(getattr(root, "value", None), ast.Lambda):
             return True
-        for node in self.walk(root):
-            name = getattr(node, "attr", None) or getattr(node, "id", None)
-            if node in self.has_effects or name in _CHANGE_THINGS or isinstance(node, ast.NamedExpr):
-                return False
-        return True
+        return not any(
+            node in self.has_effects or isinstance(node, ast.NamedExpr) for node in self.walk(root)
+        )
+
+    def _changes_in(self, root: ast.AST) -> list[Changed]:
+        return [self.changes[node] for node in self.walk(root) if node in self.changes]
+
+    def lost_change(self, function: ast.AST, file: File) -> ast.AST | None:
+        """A change that went to `__init__` with a construction, though what is left would have seen it."""
+        left = set(self.walk(function))
+        for node in descendants(function):
+            if (
+                (change := self.changes.get(node))
+                and node not in left
+                and node not in self.has_effects
+                and file.scope_of(node).node is function
+            ):
+                loops = [outer for outer in file.ancestors(node) if isinstance(outer, ast.For | ast.While)]
+                start = file.span(loops[-1] if loops else node)[0]
+                reads = (read for read in left if isinstance(read, ast.Name) and read.id in change.names)
+                if not change.is_local or any(
+                    file.span(read)[0] > start or file.scope_of(read).node is not function for read in reads
+                ):
+                    return node
+        return None
 
 
 def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -104,36 +137,14 @@ def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield from _statements([*statement.body, *getattr(statement, "orelse", [])])
 
 
-def _defined(statement: ast.stmt, local: dict[str, list[Binding]]) -> list[str]:
-    """The variables that a statement assigns or adds to, if that is all it does."""
+def _defined(statement: ast.stmt) -> list[str] | None:
+    """The variables that a simple statement binds; `None` for any other."""
     if isinstance(statement, ast.FunctionDef):
         return [statement.name]
     if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
         targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        if isinstance(statement, ast.Assign) and isinstance(targets[0], ast.Subscript) and len(targets) == 1:
-            return _own_container(targets[0].value, local)
-        parts = [node for target in targets for node in descendants(target) if isinstance(node, ast.expr)]
-        is_plain = all(isinstance(part, ast.Name | ast.Tuple | ast.List | ast.Starred) for part in parts)
-        names = [part.id for part in parts if isinstance(part, ast.Name)]
-        is_callers = isinstance(statement, ast.AugAssign) and any(
-            isinstance(b.node, ast.arg) for n in names for b in local.get(n, [])
-        )
-        return names if is_plain and not is_callers else []
-    call = statement.value if isinstance(statement, ast.Expr) else None
-    if (
-        isinstance(call, ast.Call)
-        and isinstance(call.func, ast.Attribute)
-        and call.func.attr in ("append", "extend", "update")
-    ):
-        return _own_container(call.func.value, local)
-    return []
-
-
-def _own_container(node: ast.expr, local: dict[str, list[Binding]]) -> list[str]:
-    bindings = local.get(node.id, []) if isinstance(node, ast.Name) else []
-    values = [binding.value for binding in bindings]
-    is_own = values and all(
-        isinstance(v, ast.List | ast.Dict | ast.ListComp) or ast.unparse(getattr(v, "func", node)) == "dict"
-        for v in values
-    )
-    return [node.id] if is_own and isinstance(node, ast.Name) else []
+        parts = [node for target in targets for node in descendants(target)]
+        if any(isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store) for part in parts):
+            return None
+        return [part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)]
+    return [] if isinstance(statement, ast.Expr) else None

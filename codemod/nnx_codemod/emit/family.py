@@ -9,10 +9,10 @@ from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
 from nnx_codemod.analysis.lifted_methods import ScannedMethod, jitted, rematerialised, scanned
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.registries import registration
 from nnx_codemod.analysis.site import Member
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import constant
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
@@ -32,15 +32,15 @@ from nnx_codemod.rules.linen_names import RENAMED, linen_name
 _MODULE_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase")
 
 
-def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
+def write_family(family: list[ClassPlan], outputs: Outputs) -> dict[ast.AST, File]:
     """Returns the functions outside the classes that were changed with them."""
     if rule := family[0].summary.layer:
         _write_layer_subclass(family[0], rule, outputs[family[0].cls.file])
         return {}
     _check_linen_subclasses(family)
     slots = Slots(family, set().union(*map(sites_that_need_slots, family)))
-    for staged in family:
-        respell_linen(staged.cls.node, outputs[staged.cls.file])
+    for plan in family:
+        respell_linen(plan.cls.node, outputs[plan.cls.file])
     editor = MethodEditor(family, slots, outputs)
     removed = editor.write()
     _check_norms_are_translated(editor)
@@ -48,14 +48,14 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
     for function, file in editor.helpers.items():
         respell_linen(function, outputs[file])
     constructors: dict[ModuleClass, tuple[Constructor, list[str]]] = {}
-    for staged in family:
-        cls, output = staged.cls, outputs[staged.cls.file]
-        data = MigrationData(staged, slots, output)
+    for plan in family:
+        cls, output = plan.cls, outputs[plan.cls.file]
+        data = MigrationData(plan, slots, output)
         moved = {node for node in removed if cls.node in cls.file.ancestors(node)} | {
             n for n in removed if getattr(n, "name", "") in SETUP_METHODS
         }
         constructor = Constructor(
-            staged, output, InitBody(staged, slots, output, data.recorded, moved).statements()
+            plan, output, InitBody(plan, slots, output, data.recorded, moved).statements()
         )
         facts = data.statements()
         constructors[cls] = (constructor, facts)
@@ -76,28 +76,33 @@ def write_family(family: list[Staged], outputs: Outputs) -> dict[ast.AST, File]:
     return editor.helpers
 
 
-def _write_layer_subclass(staged: Staged, rule: LayerRule, output: FileOutput) -> None:
-    respell_linen(staged.cls.node, output)
-    write_methods(staged.cls, rule, output)
-    _write_class(staged.cls, output, LayerConstructor(staged, output, []), None, None, [], set())
+def _write_layer_subclass(plan: ClassPlan, rule: LayerRule, output: FileOutput) -> None:
+    respell_linen(plan.cls.node, output)
+    write_methods(plan.cls, rule, output)
+    _write_class(plan.cls, output, LayerConstructor(plan, output, []), None, None, [], set())
 
 
-def _check_linen_subclasses(family: list[Staged]) -> None:
+def _check_linen_subclasses(family: list[ClassPlan]) -> None:
     """Such a subclass calls the children itself, with Linen's arguments, and gives the adapter no sizes."""
-    for staged in (staged for staged in family if staged.cls.linen_subclasses):
-        cls = staged.cls
-        calls_differ = any(site.rule and not site.lazy and not site.rule.is_plain for site in staged.sites)
-        if calls_differ or staged.sizes.arguments or staged.m.factory_fields or staged.summary.call_fields:
+    for plan in (plan for plan in family if plan.cls.linen_subclasses):
+        cls = plan.cls
+        calls_differ = any(site.rule and not site.lazy and not site.rule.is_plain for site in plan.sites)
+        if (
+            calls_differ
+            or plan.constructor.sizes.arguments
+            or plan.summary.factories
+            or plan.summary.call_fields
+        ):
             name = min(subclass.name for subclass in cls.linen_subclasses)
             raise Unsupported(
                 "family", f"it shares code with `{name}`, which stays Linen", cls.node, cls.file
             )
 
 
-def _check_shared_parameters(family: list[Staged], slots: Slots) -> None:
+def _check_shared_parameters(family: list[ClassPlan], slots: Slots) -> None:
     """A declaration that became a look-up has to find the same attribute in each class that runs it."""
     built = {slot.site.anchor for slot in slots.all}
-    for site in (site for staged in family for site in staged.m.found.sites):
+    for site in (site for plan in family for site in plan.sightings):
         if site.twin and site.twin.node is not site.node and site.kind == "param":
             name = constant(site.name.value) if site.name else None
             member = Member("state", ("params", name.value if name else ""))
@@ -322,11 +327,11 @@ def _keep_comments(
     constructor: Constructor, removed: list[ast.stmt], declarations: set[ast.stmt], file: File
 ) -> None:
     """A comment whose statement has no counterpart in `__init__` still goes there."""
-    moved = comments_in(properties_of(constructor.cls, constructor.staged.m.flows), file)
+    moved = comments_in(properties_of(constructor.cls, constructor.plan.flows), file)
     written = "\n".join([*unformatted(constructor.body), *moved])
     anchors = [
         site.anchor
-        for site in constructor.staged.sites
+        for site in constructor.plan.sites
         if not site.in_setup and constructor.cls.node in site.anchor_frame.file.ancestors(site.anchor)
     ]
     lost: dict[str, None] = {}

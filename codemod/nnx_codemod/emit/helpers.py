@@ -17,6 +17,18 @@ _KEEP_DTYPES = '''def {name}(arrays, **_):
 {unit}"""Lets a norm work in its input's precision and cast only its result."""
 {unit}return arrays'''
 
+_UNFUSED_ATTENTION = '''def {name}(query, key, value, **options):
+{unit}"""Unlike NNX's fused default, it keeps to its inputs' precision and broadcasts any mask."""
+{unit}query = query.astype({result_type}(query, value))
+{unit}weights = {weights}(query, key, **options)
+{unit}return {einsum}({subscripts}, weights, value, precision=options[{precision}])'''
+
+_FROZEN = '''def {name}(value):
+{unit}"""A copy with tuples for lists and `FrozenDict`s for dicts, which the code below relies on."""
+{unit}if isinstance(value, dict):
+{unit}{unit}return {frozen_dict}({{key: {name}(item) for key, item in value.items()}})
+{unit}return tuple(map({name}, value)) if type(value) in (list, tuple) else value'''
+
 
 class Helpers:
     def __init__(self, output: FileOutput):
@@ -28,10 +40,28 @@ class Helpers:
         kind, _, name = dotted.partition(".")
         formatter = self._output.formatter
         if kind == "<helper>":
-            return self._define("_keep_dtypes", _KEEP_DTYPES.replace("{unit}", formatter.unit), user)
+            return self._define(f"_{name}", self._function(name), user)
         maker = self._output.imports.spell("flax.nnx.variable_type_from_name")
         wish = "".join(word.title() for word in re.findall(r"[A-Za-z]+", name)) or "State"
         return self._define(wish, f"{{name}} = {maker}({formatter.string(name)}, allow_register=True)", user)
+
+    def _function(self, name: str) -> str:
+        formatter, spell = self._output.formatter, self._output.imports.spell
+        if name == "keep_dtypes":
+            return _KEEP_DTYPES.format(name="{name}", unit=formatter.unit)
+        if name == "frozen":
+            return _FROZEN.format(
+                name="{name}", unit=formatter.unit, frozen_dict=spell("flax.core.FrozenDict")
+            )
+        return _UNFUSED_ATTENTION.format(
+            name="{name}",
+            unit=formatter.unit,
+            result_type=spell("jax.numpy.result_type"),
+            weights=spell("flax.nnx.nn.attention.dot_product_attention_weights"),
+            einsum=spell("jax.numpy.einsum"),
+            subscripts=formatter.string("...hqk,...khd->...qhd"),
+            precision=formatter.string("precision"),
+        )
 
     def rematerialised(self, sym: Rematerialised, user: ast.stmt) -> str:
         output, render = self._output, Renderer(self._output, user)

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from nnx_codemod.analysis.dependencies import settled, written
 from nnx_codemod.analysis.interpreter.quoting import stream
 from nnx_codemod.analysis.linen_order import name_code
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.program import Assign, Block, Carry, If, Line, Loop, Step, With, owners
 from nnx_codemod.analysis.schedule import schedule
 from nnx_codemod.analysis.site import InputDtype, Member, Site
 from nnx_codemod.analysis.size_arguments import source_of
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import (
     ATOM,
     Const,
@@ -31,10 +31,10 @@ from nnx_codemod.analysis.symbols import (
     negated,
 )
 from nnx_codemod.emit.code import Rendered, Renderer
-from nnx_codemod.emit.layout import Statement, folded
+from nnx_codemod.emit.layout import Statement, folded, without_comments
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.emit.slots import Slots, is_unconditional, snake_case
-from nnx_codemod.emit.stored_functions import write_as_methods
+from nnx_codemod.emit.stored_methods import write_as_methods
 from nnx_codemod.emit.variable_names import VariableNames
 from nnx_codemod.project.file import File
 
@@ -46,44 +46,61 @@ _OUR_GLOBALS = set("nnx nn jax jnp math partial min max sum len range enumerate 
 class InitBody(Renderer):
     def __init__(
         self,
-        staged: Staged,
+        plan: ClassPlan,
         slots: Slots,
         output: FileOutput,
         recorded: dict[Site, str],
         moved: set[ast.stmt],
     ):
-        super().__init__(output, staged.cls.node)
-        self.staged = staged
+        super().__init__(output, plan.cls.node)
+        self.plan = plan
         self.slots = slots
         self.recorded = recorded
         #: Statements that the methods no longer have, whose comments therefore come here.
         self.moved = moved
         self.commented: set[ast.stmt] = set()
-        self.exports = [(o.name, o.inner) for o in staged.summary.outlets if o.name and o.inner is not None]
-        dependencies = staged.dependencies
+        self.exports = [(o.name, o.inner) for o in plan.summary.outlets if o.name and o.inner is not None]
+        dependencies = plan.constructor.dependencies
         names = [code for site in recorded if (code := name_code(site))]
-        self.live = staged.live | dependencies.slice(syms=[*(inner for _, inner in self.exports), *names])
-        self.live -= write_as_methods(staged, output)
-        self.sites = {site.step: site for site in staged.sites if site.step in self.live}
+        self.live = {*plan.constructor.live} | dependencies.slice(
+            syms=[*(inner for _, inner in self.exports), *names]
+        )
+        self.live -= plan.constructor.stored_functions.dropped
+        write_as_methods(plan, output)
+        self.sites = {
+            step: site for site in plan.sites for step in (site.step, *site.builds) if step in self.live
+        }
         self.parameters = {
-            *staged.cls.fields,
-            *(argument.name for argument in staged.sizes.arguments),
+            *plan.cls.fields,
+            *(
+                argument.name
+                for argument in plan.constructor.sizes.arguments
+                if not plan.summary.is_by_example
+            ),
             "rngs",
             "self",
         }
         self.inlined: dict[Var, Sym] = {}
-        self._choose_inlined()
+        order = schedule(dependencies, self.live)
+        self._choose_inlined(order)
         self.order = {
-            block: [step for step in steps if not (isinstance(step, Assign) and step.target in self.inlined)]
-            for block, steps in schedule(dependencies, self.live).items()
+            block: [step for step in steps if not self._is_inlined(step)] for block, steps in order.items()
         }
         self._name_variables()
         self.preludes: dict[Step, dict[str, None]] = defaultdict(dict)
         self._plan_preludes()
 
+    def _final_reads(self) -> list[Sym]:
+        """What has to hold its value to the end, as a variable does that a stored function reads."""
+        writers = self.plan.constructor.dependencies.writers
+        captured = (
+            var for var in self.plan.constructor.captured if not self.live.isdisjoint(writers.get(var, ()))
+        )
+        return [*(inner for _, inner in self.exports), *captured]
+
     def _later_reads(self) -> Iterator[Sym]:
         """What is read by lines that are not steps of the program."""
-        yield from (inner for _, inner in self.exports)
+        yield from self._final_reads()
         for site in self.sites.values():
             slot = self.slots.of.get(site)
             yield from site.settings.values()
@@ -93,9 +110,12 @@ class InitBody(Renderer):
             if slot and slot.levels and (not slot.is_list or site in self.recorded):
                 yield from (level.index for level in site.levels)
 
-    def _choose_inlined(self) -> None:
+    def _is_inlined(self, step: Step) -> bool:
+        return isinstance(step, Assign) and step.target in self.inlined
+
+    def _choose_inlined(self, order: dict[Block, list[Step]]) -> None:
         """A variable that we made up and that is read once is written where it is read."""
-        dependencies = self.staged.dependencies
+        dependencies = self.plan.constructor.dependencies
         counts: Counter[Sym] = Counter(
             part for sym in self._later_reads() for part in written(sym) if isinstance(part, Var)
         )
@@ -129,6 +149,30 @@ class InitBody(Renderer):
                     )
                     if is_short and set(_loops_round(reader, var)) <= set(_loops_round(step, var)):
                         self.inlined[var] = step.value
+        self._inline_dry_steps(order, readers)
+
+    def _inline_dry_steps(self, order: dict[Block, list[Step]], readers: dict[Sym, Step]) -> None:
+        """The intermediate results of a dry run, and what is read from an object just before it is used."""
+        for steps in order.values():
+            following: Step | None = None
+            for step in reversed(steps):
+                if isinstance(step, Assign) and step not in self.sites and (var := step.target).generated:
+                    reader = readers.get(var) if self.reads[var] == 1 and var.definition is None else None
+                    while reader and isinstance(reader, Assign) and reader.target in self.inlined:
+                        reader = readers.get(reader.target)
+                    if step.touches:
+                        is_safe = reader is following and isinstance(reader, Assign | Line | If)
+                    else:
+                        is_safe = (
+                            self.plan.summary.is_by_example
+                            and var.name in ("x", "key")
+                            and reader not in self.sites
+                        )
+                    if reader and is_safe and len(self.plan.constructor.dependencies.writers[var]) == 1:
+                        if set(_loops_round(reader, var)) <= set(_loops_round(step, var)):
+                            self.inlined[var] = step.value
+                if step.touches or not self._is_inlined(step):
+                    following = step
 
     def _is_assigned_again(self, var: Var) -> bool:
         return any(other.name == var.name and other is not var for step in self.live for other in step.writes)
@@ -151,7 +195,9 @@ class InitBody(Renderer):
                 wishes[site.ref] = (
                     noun if slot is None else slot.singular if slot.levels else f"self.{slot.name}"
                 )
-        parts = [part for step in self.live for part in self.staged.dependencies.parts(step)]
+            if site.ref in wishes and not site.in_setup:
+                wishes |= {step.target: wishes[site.ref] for step in site.builds}
+        parts = [part for step in self.live for part in self.plan.constructor.dependencies.parts(step)]
         in_probes = {
             word
             for part in parts
@@ -171,17 +217,17 @@ class InitBody(Renderer):
             name for name, step in written_by if step.keep or (counts[name] == 1 and isinstance(step, Assign))
         }
         #: Fields whose names the author uses for variables too.
-        self.hidden = own & set(self.staged.cls.fields)
+        self.hidden = own & set(self.plan.cls.fields)
         extra = Block()
         extra.add(Line(Op("arguments", tuple(self._later_reads()))))
         self.names = VariableNames(
             {**self.order, extra: extra.steps},
             self._variables_in,
             wishes,
-            (self.parameters | outer) - self.hidden,
+            (self.parameters | outer | {"NNXToLinen", "LinenToNNX"}) - self.hidden,
         )
-        ending = Line(Op("arguments", tuple(inner for _, inner in self.exports)))
-        program = self.staged.m.program
+        ending = Line(Op("arguments", tuple(self._final_reads())))
+        program = self.plan.constructor.program
         self.order.setdefault(program, []).append(ending)
         self.names.use_order(self.order)
         self.names.settle(program)
@@ -207,7 +253,7 @@ class InitBody(Renderer):
     def name(self, spelling: str) -> str:
         if (root := spelling.partition(".")[0]) in self.parameters:
             message = f"its field `{root}` would hide the global of that name in `__init__`"
-            raise Unsupported("name-clash", message, self.staged.cls.node, self.staged.cls.file)
+            raise Unsupported("name-clash", message, self.plan.cls.node, self.plan.cls.file)
         return spelling
 
     def member(self, member: Member) -> str:
@@ -215,7 +261,7 @@ class InitBody(Renderer):
 
     def render(self, sym: Sym) -> Rendered:
         if source_of(sym):
-            code = self.staged.sizes.code(sym)
+            code = self.plan.constructor.sizes.code(sym)
             assert code is not None, f"no argument for {sym}"
             return self.render(code)
         if isinstance(sym, Var):
@@ -223,13 +269,13 @@ class InitBody(Renderer):
         if (
             isinstance(sym, Field)
             and sym.name not in self.hidden
-            and self.staged.cls.fields[sym.name].is_argument
+            and self.plan.cls.fields[sym.name].is_argument
         ):
             return sym.name, ATOM
         if isinstance(sym, InputDtype):
             return self.render(
                 Library(
-                    "jax.numpy.int32" if sym.source in self.staged.m.found.integral else "jax.numpy.float32"
+                    "jax.numpy.int32" if sym.source in self.plan.constructor.integral else "jax.numpy.float32"
                 )
             )
         return super().render(sym)
@@ -239,23 +285,22 @@ class InitBody(Renderer):
         return self.in_place(self.inlined[sym]) if isinstance(sym, Var) and sym in self.inlined else sym
 
     def inverse(self, test: Sym) -> Sym | None:
-        code = self.staged.sizes.code(test) if isinstance(test, Query) else None
+        code = self.plan.constructor.sizes.code(test) if isinstance(test, Query) else None
         return negated(code) if isinstance(code, Op) else None
 
     def statements(self) -> list[Statement]:
-        body = folded(self._block(self.staged.m.program))
-        declared: set[str] = set()
-        for statement in list(body):  # a container that several loops fill is made once
-            if statement.code in declared:
-                body.remove(statement)
-            elif any(statement.code in lines for lines in self.preludes.values()):
-                declared.add(statement.code)
+        body: list[Statement] = []
+        preludes = {line for lines in self.preludes.values() for line in lines}
+        for statement in folded(self._block(self.plan.constructor.program)):
+            # A container that several loops fill is made once.
+            if statement.code not in preludes or all(statement.code != each.code for each in body):
+                body.append(statement)
         data = self(Library("flax.nnx.data"))
-        late = (self.slots.of[site].name for site in self.staged.sites if site.is_late)
+        late = (self.slots.of[site].name for site in self.plan.sites if site.is_late)
         body += [Statement(f"self.{name} = {data}(None)") for name in dict.fromkeys(late)]
         body += [
             Statement(f"self.{self.member(m)} = {code}")
-            for m in self.staged.m.found.members
+            for m in self.plan.members
             if (code := self._member_value(m))
         ]
         return body + [Statement(f"self.{name} = {self(inner)}") for name, inner in self.exports]
@@ -279,13 +324,16 @@ class InitBody(Renderer):
         return "" if member.kind == "state" else str(is_on)
 
     def _is_conditional(self, attribute: str) -> bool:
-        top = self.order.get(self.staged.m.program, [])
+        top = self.order.get(self.plan.constructor.program, [])
         return not any(var.name == attribute for step in top for var in step.writes)
 
     def _block(self, block: Block) -> list[Statement]:
         statements: list[Statement] = []
         for step in self.order.get(block, ()):
             written_here = [Statement(line) for line in self.preludes.get(step, ())] + self._step(step)
+            if self.plan.summary.is_by_example and not (step.origin and self._is_in_setup(*step.origin)):
+                for statement in written_here:  # the method keeps them
+                    statement.code = without_comments(statement.code)
             if written_here and step.origin:
                 self._add_comments(written_here, *step.origin)
             statements += written_here
@@ -310,11 +358,14 @@ class InitBody(Renderer):
 
     def _step(self, step: Step) -> list[Statement]:
         if isinstance(step, Assign):
-            return (
-                self._construction(self.sites[step])
-                if step in self.sites
-                else self._copy(step.target, step.value)
-            )
+            if site := self.sites.get(step):
+                if step is not site.step and site.lazy or step is site.step and _needs_no_room(site):
+                    return []
+                is_room = step is site.step and site.builds and not site.lazy
+                return self._copy(site.ref, step.value) if is_room else self._construction(site, step)
+            if step.touches and step.target.generated and not self.reads[step.target]:
+                return [Statement(self(step.value))]
+            return self._copy(step.target, step.value)
         if isinstance(step, Line):
             copies = [line for new, old in step.updates for line in self._copy(new, old)]
             return [*copies, Statement(self(step.code), is_verbatim=step.is_verbatim)]
@@ -325,8 +376,8 @@ class InitBody(Renderer):
         assert isinstance(step, Loop)
         return self._loop(step)
 
-    def _construction(self, site: Site) -> list[Statement]:
-        slot, name, code = self.slots.of.get(site), self.names[site.ref], self(site.step.value)
+    def _construction(self, site: Site, step: Assign) -> list[Statement]:
+        slot, name, code = self.slots.of.get(site), self.names[step.target], self(step.value)
         if site.is_dead and site.in_setup:
             return [Statement(f"{name} = None", comment=f"  # Linen never called this {site.label}.")]
         is_direct = slot is not None and bool(slot.levels) and not self.reads[site.ref]
@@ -353,6 +404,8 @@ class InitBody(Renderer):
 
     def _if(self, step: If) -> list[Statement]:
         then, otherwise = self._block(step.then), self._block(step.otherwise)
+        if known := constant(step.test):
+            return then if known.value else otherwise
         if not then:
             if otherwise and self._rules_out(step):
                 return otherwise
@@ -416,6 +469,7 @@ class InitBody(Renderer):
             body += [
                 line for carry, final in zip(changed, finals) for line in self._copy(carry.inside, final)
             ]
+        body = body or [Statement("pass")] * bool(loop.touches)  # it advances an iterator
         is_ours = loop.is_comprehension or not (loop.origin and self._is_in_setup(*loop.origin))
         return before + (
             [Statement(f"for {target} in {iterable}:", body=body, folds=is_ours)] if body else []
@@ -424,6 +478,11 @@ class InitBody(Renderer):
     @staticmethod
     def _is_in_setup(origin: ast.stmt, file: File) -> bool:
         return any(getattr(node, "name", "") == "setup" for node in file.ancestors(origin))
+
+
+def _needs_no_room(site: Site) -> bool:
+    """Whether the one call that builds it is sure to be reached."""
+    return bool(site.builds) and not site.lazy and not site.may_be_unbuilt and not site.ref.generated
 
 
 def _compared(test: Sym) -> tuple[Sym | None, tuple[object, ...]]:

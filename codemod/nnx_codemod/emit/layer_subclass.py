@@ -6,16 +6,18 @@ import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.layer_subclasses import HOOK, base_rule, new_defaults, weight_declaration
+from nnx_codemod.analysis.twin_choice import for_half_precision
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.layout import Statement, lines_of
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.project.nodes import descendants
+from nnx_codemod.rules.layers.normalization import KEEP_DTYPES
 from nnx_codemod.rules.layers.rule import LayerRule
 
 
 class LayerConstructor(Constructor):
-    """Takes the twin's arguments, and is only written for new fields or defaults."""
+    """Takes the twin's arguments, and is only written for new fields or defaults, or to correct its dtypes."""
 
     @property
     def rule(self) -> LayerRule:
@@ -46,11 +48,24 @@ class LayerConstructor(Constructor):
         rule = self.rule
         changed = (rule.renamed.get(name, name) for name in new_defaults(self.cls, rule))
         arguments = [*rule.positional, *(f"{name}={name}" for name in changed if name not in rule.positional)]
-        call = Statement(f"super().__init__({', '.join(arguments)}, **kwargs)")
-        return [call, *super()._storing([name for name in names if name not in rule.fields])]
+        body = [Statement(f"super().__init__({', '.join(arguments)}, **kwargs)")]
+        render, string = Renderer(self.output, self.cls.node), self.output.formatter.string
+        defaults = new_defaults(self.cls, rule)
+        if for_half_precision(self.cls.index, rule) or (
+            rule.noun == "norm" and {"dtype", "param_dtype"} & defaults.keys()
+        ):
+            body.insert(0, Statement(f"kwargs.setdefault({string('promote_dtype')}, {render(KEEP_DTYPES)})"))
+        if rule.linen == "Embed":  # NNX turns `None` into the table's first dtype
+            dtype = "dtype" if "dtype" in defaults else f"kwargs.get({string('dtype')})"
+            body.append(Statement(f"self.dtype = {dtype}"))
+        return [*body, *super()._storing([name for name in names if name not in rule.fields])]
 
     def text(self, base: Constructor | None, indent: str, docstring: str, *, is_needed: bool) -> str | None:
-        return super().text(base, indent, docstring, is_needed=True) if self.cls.fields else None
+        is_needed = (
+            bool(self.cls.fields or for_half_precision(self.cls.index, self.rule))
+            or self.rule.linen == "Embed"
+        )
+        return super().text(base, indent, docstring, is_needed=True) if is_needed else None
 
 
 def write_methods(cls: ModuleClass, rule: LayerRule, output: FileOutput) -> None:

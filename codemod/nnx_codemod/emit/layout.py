@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import re
+import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -130,3 +132,13 @@ def _stored(first: str, second: str, rest: list[Statement]) -> str | None:
     match = re.fullmatch(rf"([\w.]+ = (?:[\w.]+\()?){re.escape(name)}(\)?)", second)
     is_read_later = any(re.search(rf"(?<![\w.]){re.escape(name)}\b", code) for code in flattened(rest))
     return f"{match[1]}{value}{match[2]}" if match and name.isidentifier() and not is_read_later else None
+
+
+def without_comments(code: str) -> str:
+    if "#" not in code:
+        return code
+    lines = code.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(code).readline):
+        if token.type == tokenize.COMMENT:
+            lines[token.start[0] - 1] = token.line[: token.start[1]].rstrip() or "\0"
+    return "\n".join(line for line in lines if line != "\0")

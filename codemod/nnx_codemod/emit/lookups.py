@@ -179,7 +179,7 @@ class Lookups:
         return self._indexed(code, levels)
 
     def _callees(self, call: ast.Call) -> list[Value]:
-        found = (each for staged in self.slots.family for each in staged.m.found.callees.get(call, ()))
+        found = (each for plan in self.slots.family for each in plan.methods.callees.get(call, ()))
         return [each for each in found if each not in (NONE, Impossible())]
 
     def _parameter(self, slot: Slot, frame: Frame, wish: str, *, is_own: bool) -> str:
@@ -190,8 +190,8 @@ class Lookups:
             return own or self.local_name(frame.node, wish, *(f"{wish}{n}" for n in range(2, 20)))
         functions = [each for each in self._callees(frame.call) if isinstance(each, Function) and each.frame]
         is_called_once = all(
-            staged.m.found.calls_of.get(each.node, {frame.call}) == {frame.call}
-            for staged in self.slots.family
+            plan.methods.calls_of.get(each.node, {frame.call}) == {frame.call}
+            for plan in self.slots.family
             for each in functions
         )
         if len(functions) < len(self._callees(frame.call)) or not is_called_once:
@@ -220,9 +220,7 @@ class Lookups:
             self._write_header(node, plan)
         for function, names in self.parameters.items():
             assert isinstance(function, ast.FunctionDef | ast.Lambda)
-            calls = {
-                call for staged in self.slots.family for call in staged.m.found.calls_of.get(function, ())
-            }
+            calls = {call for plan in self.slots.family for call in plan.methods.calls_of.get(function, ())}
             handed = [self._handed[call][1] for call in calls if call in self._handed]
             is_always = len(handed) == len(calls)
             parameters = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from nnx_codemod.analysis import post_init
@@ -11,13 +11,15 @@ from nnx_codemod.analysis.call_edits import NORM_OPTIONS, CallEdit, signature
 from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import FUNCTIONAL_API, is_functional
+from nnx_codemod.analysis.flows import Flows
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported, quoted
+from nnx_codemod.analysis.renamed_fields import is_own
 from nnx_codemod.analysis.site import Member, Site, Source
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.summary import FLAG
 from nnx_codemod.analysis.symbols import ATOM, Sym, text, walk
 from nnx_codemod.analysis.variable_code import variable_type
-from nnx_codemod.emit.attribute_reads import new_read
+from nnx_codemod.emit.attribute_reads import new_read, renamed_read
 from nnx_codemod.emit.code import PRECEDENCE, Renderer
 from nnx_codemod.emit.custom_gradients import write_custom_gradient
 from nnx_codemod.emit.dead_code import Survivors
@@ -45,21 +47,22 @@ class _MethodRenderer(Renderer):
 
 
 class MethodEditor:
-    def __init__(self, family: list[Staged], slots: Slots, outputs: Outputs):
+    def __init__(self, family: list[ClassPlan], slots: Slots, outputs: Outputs):
         self.family = family
         self.slots = slots
         self.outputs = outputs
-        self.classes = [staged.cls for staged in family]
-        self.rewrites = _agreed((staged.m.found.rewrites for staged in family), lambda code: code)
-        self.call_edits = _agreed((staged.call_edits for staged in family), signature)
-        self.survivors = Survivors({}, {*self.call_edits, *self.rewrites})
+        self.classes = [plan.cls for plan in family]
+        self.rewrites = _agreed((plan.methods.rewrites for plan in family), lambda code: code)
+        self.call_edits = _agreed((plan.methods.call_edits for plan in family), signature)
+        changes = {node: change for plan in family for node, change in plan.methods.changes.items()}
+        self.survivors = Survivors({}, {*self.call_edits, *self.rewrites}, changes)
         self.lookups = Lookups(slots, outputs, self.survivors)
         self._note_replacements()
         #: The methods that remain, and the functions outside the classes that are edited too.
         self.methods = {
             node: cls for cls in self.classes for node in cls.node.body if isinstance(node, ast.FunctionDef)
         }
-        keeps_post_init = post_init.keeps_post_init(self.classes[0], family[0].m.flows)
+        keeps_post_init = post_init.keeps_post_init(self.classes[0], family[0].flows)
         inlined = ("setup",) if keeps_post_init else SETUP_METHODS
         self.survivors.removed |= {node for node in self.methods if node.name in inlined}
         for cls in self.classes if keeps_post_init else ():
@@ -79,9 +82,9 @@ class MethodEditor:
                 replaced[node] = [part.node for part in walk(edit.replacement) if isinstance(part, Source)]
             elif edit.added:
                 replaced[node] = [node, *(value for _, value in edit.added)]
-        for staged in self.family:
-            self.survivors.removed.update(staged.m.found.dropped)
-            self.survivors.has_effects.update(staged.m.found.effectful_calls - set(replaced))
+        for plan in self.family:
+            self.survivors.removed.update(plan.methods.dropped)
+            self.survivors.has_effects.update(plan.methods.effectful_calls - set(replaced))
 
     def write(self) -> set[ast.stmt]:
         """Make the edits. Returns the statements that are gone."""
@@ -92,19 +95,25 @@ class MethodEditor:
         self._check_nothing_is_left()
         self.lookups.write()
         self._sweep()
+        for function, file in self._functions():
+            if lost := self.survivors.lost_change(function, file):
+                message = f"{quoted(lost)} serves a layer, and changes something that the call also uses"
+                raise Unsupported("unusual-code", message, lost, file)
         for node, (code, file) in self.rewrites.items():
             self._replace(node, code, file)
         for node, (edit, file) in self.call_edits.items():
             self._edit_call(node, edit, file)
         self._write_custom_gradients()
         self._write_factory_flags()
-        for staged in self.family:
-            self._write_late_variables(staged)
-            self._write_call_fields(staged)
-            self._write_layer_fields(staged)
+        for plan in self.family:
+            self._write_late_variables(plan)
+            self._write_call_fields(plan)
+            self._write_layer_fields(plan)
         for method, cls in self.methods.items():
             if method not in self.survivors.removed:
                 self._edit_attributes(method, cls)
+            else:
+                self._rename_fields(method, cls)
         for cls in self.classes:
             self._write_properties(cls)
         for function, file in self._functions():
@@ -142,13 +151,11 @@ class MethodEditor:
         """A method that only built layers has become part of `__init__`."""
         builders = {
             node
-            for staged in self.family
-            for node, only in staged.m.found.builders.items()
+            for plan in self.family
+            for node, only in plan.methods.builders.items()
             if only and node in self.methods
         }
-        builders -= {
-            node for staged in self.family for node, only in staged.m.found.builders.items() if not only
-        }
+        builders -= {node for plan in self.family for node, only in plan.methods.builders.items() if not only}
         self.survivors.removed |= {node for node in builders if isinstance(node, ast.stmt)}
         while True:
             mentioned = {
@@ -163,19 +170,22 @@ class MethodEditor:
 
     def _check_nothing_is_left(self) -> None:
         """Code that the interpreter never reached may still need a Linen scope."""
-        found = [staged.m.found for staged in self.family]
-        reached, flows = set().union(*(each.calls for each in found)), self.family[0].m.flows
-        late = {site.node.func for staged in self.family for site in staged.sites if site.is_late}
+        found = [plan.methods for plan in self.family]
+        reached, flows = set().union(*(each.calls for each in found)), self.family[0].flows
+        followed = {*self.survivors.replaced, *(site.node for each in self.family for site in each.sightings)}
+        followed.update(call for each in found for calls in each.calls_of.values() for call in calls)
+        late = {site.node.func for plan in self.family for site in plan.sites if site.is_late}
         roots: dict[ast.AST, File] = {
             **{node: cls.file for node, cls in self.methods.items() if _is_bound(node, cls)},
             **self.helpers,
         }
         for root, file in roots.items():
             for node in self.survivors.walk(root):
-                is_own = isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "self"
+                if isinstance(node, ast.Call) and node not in followed:
+                    _check_callee(node, file, flows)
                 if (
                     isinstance(node, ast.Attribute)
-                    and is_own
+                    and getattr(node.value, "id", "") == "self"
                     and node.attr in MODULE_API - {"sow", "perturb"}
                     and node not in late
                 ):
@@ -260,14 +270,16 @@ class MethodEditor:
             )
 
     def _write_custom_gradients(self) -> None:
-        customs = {c.node: c for staged in self.family for c in staged.m.found.custom_gradients.values()}
+        customs = {c.node: c for plan in self.family for c in plan.methods.custom_gradients.values()}
         for node, custom in customs.items():
             self._rescue_comments(node, text(*map(Source, (custom.function, *custom.rules))), custom.file)
             write_custom_gradient(custom, self.outputs[custom.file], self._render(node, custom.file))
 
     def _write_factory_flags(self) -> None:
         """The flag that Linen code put in a factory's `partial` comes with the call."""
-        flagged = [s for s in self.family if any(factory.has_flag for factory in s.m.factory_fields.values())]
+        flagged = [
+            s for s in self.family if any(factory.has_flag for factory in s.summary.factories.values())
+        ]
         for method, cls in {
             found[0]: found[1] for s in flagged if (found := s.cls.method("__call__"))
         }.items():
@@ -283,8 +295,8 @@ class MethodEditor:
                     first, output.formatter.statement(line, cls.file.indent(first)), above_comments=True
                 )
 
-    def _write_late_variables(self, staged: Staged) -> None:
-        for site in (site for site in staged.sites if site.is_late and self.slots.of[site].site is site):
+    def _write_late_variables(self, plan: ClassPlan) -> None:
+        for site in (site for site in plan.sites if site.is_late and self.slots.of[site].site is site):
             self._write_late_variable(site, f"self.{self.slots.of[site].name}")
 
     def _write_late_variable(self, site: Site, attribute: str) -> None:
@@ -320,32 +332,32 @@ class MethodEditor:
         if isinstance(statement, ast.Expr):
             output.edits.remove(statement)
 
-    def _write_call_fields(self, staged: Staged) -> None:
+    def _write_call_fields(self, plan: ClassPlan) -> None:
         """A field that parents only know at call time can be given with the call too."""
-        names = sorted(staged.summary.call_fields)
+        names = sorted(plan.summary.call_fields)
         if not names:
             return
-        method, output = staged.cls.own_methods["__call__"], self.outputs[staged.cls.file]
+        method, output = plan.cls.own_methods["__call__"], self.outputs[plan.cls.file]
         add_parameters(output, method, [f"{name}=None" for name in names])
         first = next(s for s in method.body if not is_docstring(s))
         lines = [f"{name} = self.{stored_name(name)} if {name} is None else {name}" for name in names]
         output.edits.insert_before(
             first,
-            "\n".join(output.formatter.statement(line, staged.cls.file.indent(first)) for line in lines),
+            "\n".join(output.formatter.statement(line, plan.cls.file.indent(first)) for line in lines),
             above_comments=True,
         )
 
-    def _write_layer_fields(self, staged: Staged) -> None:
-        for node, file, site, name in staged.m.found.layer_fields:
+    def _write_layer_fields(self, plan: ClassPlan) -> None:
+        for node, file, site, name in plan.methods.layer_fields:
             if site.rule and not site.lazy and (new := site.rule.renamed.get(name)):
                 end = file.span(node)[1]
                 self.outputs[file].edits.replace_span(end - len(name), end, new)
 
     def _write_properties(self, cls: ModuleClass) -> None:
-        properties, output = properties_of(cls, self.family[0].m.flows), self.outputs[cls.file]
-        related = [staged for staged in self.family if cls in staged.cls.lineage]
+        properties, output = properties_of(cls, self.family[0].flows), self.outputs[cls.file]
+        related = [plan for plan in self.family if cls in plan.cls.lineage]
         if properties.derived:
-            readers = {site.node: site.reader for staged in related for site in staged.sites}
+            readers = {site.node: site.reader for plan in related for site in plan.sites}
             write_properties(
                 cls,
                 properties,
@@ -355,17 +367,26 @@ class MethodEditor:
                 ),
             )
 
+    def _rename_fields(self, method: ast.FunctionDef, cls: ModuleClass) -> None:
+        """The method is gone, but parts of its text may be repeated elsewhere, as a layer's flag is."""
+        related = [plan for plan in self.family if cls in plan.cls.lineage]
+        for node in descendants(method):
+            if (
+                isinstance(node, ast.Attribute)
+                and is_own(node, cls)
+                and (code := renamed_read(node, related))
+            ):
+                self.outputs[cls.file].edits.replace_span(*cls.file.span(node), code)
+
     def _edit_attributes(self, method: ast.FunctionDef, cls: ModuleClass) -> None:
         output = self.outputs[cls.file]
-        related = [staged for staged in self.family if cls in staged.cls.lineage]
+        related = [plan for plan in self.family if cls in plan.cls.lineage]
         for node in descendants(method):
-            if not isinstance(node, ast.Attribute) or getattr(node.value, "id", "") != "self":
+            if not isinstance(node, ast.Attribute) or not is_own(node, cls):
                 continue
             if node.attr in FUNCTIONAL_API and is_functional(method):
                 output.edits.replace(node.value, f"{output.adapter}.like(self)")
-            elif method.name == "__call__" and any(
-                node.attr in staged.summary.call_fields for staged in related
-            ):
+            elif method.name == "__call__" and any(node.attr in plan.summary.call_fields for plan in related):
                 output.edits.replace(node, node.attr)
             elif code := new_read(node, related, output):
                 output.edits.replace(node, code)
@@ -402,11 +423,22 @@ class MethodEditor:
                         is_leading = False
 
 
+def _check_callee(node: ast.Call, file: File, flows: Flows) -> None:
+    if name := flows.linen_values.scope_bound.get(node.func):
+        message = f"{quoted(node.func)} may be or call `{name}`, which needs a Linen scope"
+        raise Unsupported("linen-transform", message, node, file)
+    if name := flows.linen_values.layer_builders.get(node.func):
+        message = f"{quoted(node.func)} may be a function that builds `{name}`"
+        raise Unsupported("layer-building-callable", message, node, file)
+
+
 def _is_bound(method: ast.FunctionDef, cls: ModuleClass) -> bool:
     return not is_functional(method) and not {"staticmethod", "classmethod"} & set(cls.decorators(method))
 
 
-def _agreed(tables: Iterable[dict[K, tuple[V, File]]], key: Callable[[V], object]) -> dict[K, tuple[V, File]]:
+def _agreed(
+    tables: Iterable[Mapping[K, tuple[V, File]]], key: Callable[[V], object]
+) -> dict[K, tuple[V, File]]:
     """The edits that the classes of a family ask of the methods that they share."""
     merged: dict[K, tuple[V, File]] = {}
     for table in tables:

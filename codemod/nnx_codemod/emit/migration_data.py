@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from nnx_codemod.analysis import lifting, linen_order
 from nnx_codemod.analysis.interpreter.lifts import SCAN
 from nnx_codemod.analysis.lifted_methods import jitted_call
+from nnx_codemod.analysis.linen_order import has_weights
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Level, Member, Site
 from nnx_codemod.analysis.size_arguments import describe
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import (
     ATOM,
     Query,
@@ -56,8 +57,8 @@ class _NameRenderer(Renderer):
 
 
 class MigrationData:
-    def __init__(self, staged: Staged, slots: Slots, output: FileOutput):
-        self.staged = staged
+    def __init__(self, plan: ClassPlan, slots: Slots, output: FileOutput):
+        self.plan = plan
         self.slots = slots
         self.output = output
         self.string = output.formatter.string
@@ -73,7 +74,7 @@ class MigrationData:
         seen: dict[Site, Place] = {}
         steps = {
             step.target.name: i
-            for i, step in reversed(list(enumerate(self.staged.dependencies.steps)))
+            for i, step in reversed(list(enumerate(self.plan.constructor.dependencies.steps)))
             if hasattr(step, "target") and isinstance(step.target, Var)
         }
         found: dict[Place, list[Site]] = {}
@@ -89,7 +90,9 @@ class MigrationData:
                 elif len(place) == 1 or not any(isinstance(step, str) and step[0] == "." for step in place):
                     found.setdefault(place, [])
 
-        for name, value in sorted(self.staged.m.attributes.items(), key=lambda pair: steps.get(pair[0], 0)):
+        for name, value in sorted(
+            self.plan.constructor.attributes.items(), key=lambda pair: steps.get(pair[0], 0)
+        ):
             visit(places(value), (name.removeprefix("self."),))
         self._entries += [
             (place, sites)
@@ -97,12 +100,12 @@ class MigrationData:
             if not sites or any(s.name or s.shares_scope for s in sites)
         ]
         self._setup_places = seen
-        for site in self.staged.sites:
+        for site in self.plan.sites:
             if (
                 site.in_setup
                 and site not in seen
                 and not site.is_absorbed
-                and (site.kind != "layer" or site.step in self.staged.live)
+                and (site.kind != "layer" or site.step in self.plan.constructor.live)
             ):
                 raise Unsupported(
                     "unusual-code",
@@ -124,7 +127,7 @@ class MigrationData:
 
     def _collect_compact(self) -> None:
         found: dict[Place, list[Site]] = {}
-        for site in self.staged.sites:
+        for site in self.plan.sites:
             if not site.in_setup and not site.is_dead:
                 found.setdefault(self._place(site), []).append(site)
         self._entries += found.items()
@@ -204,7 +207,7 @@ class MigrationData:
         choice = expanded(choice)
         if any(isinstance(p, Query | Unknown | Var) and p not in letters for p in walk(choice)):
             return None
-        return _NameRenderer(self.output, self.staged.cls.node, letters)(choice)
+        return _NameRenderer(self.output, self.plan.cls.node, letters)(choice)
 
     def _name(self, site: Site, loops: list[tuple[object, str]]) -> str | None:
         code = linen_order.name_code(site)
@@ -214,14 +217,16 @@ class MigrationData:
             return (
                 None
                 if site.in_setup
-                else self.string(f"{linen_order.prefix(site)}_{'#' if site.number is None else site.number}")
+                else self.string(
+                    f"{linen_order.prefix(site)}_{_count(site) if site.number is None else site.number}"
+                )
             )
         letters = _letters(site, loops)
         if not linen_order.has_closed_name(site) or any(
             isinstance(p, Var) and p not in letters for p in walk(expanded(code))
         ):
             return None
-        expression = _NameRenderer(self.output, self.staged.cls.node, letters)(expanded(code))
+        expression = _NameRenderer(self.output, self.plan.cls.node, letters)(expanded(code))
         expression = _SUM_IN_HOLE.sub(_added_up, expression)
         template = _template(ast.parse(f"({expression})", mode="eval").body)
         if template and not re.search(r"[#*]|^\.\.\.$", template):
@@ -229,11 +234,9 @@ class MigrationData:
         return f"lambda {', '.join(['self', *(letter for _, letter in loops)])}: {expression}"
 
     def statements(self) -> list[str]:
-        staged, string = self.staged, self.string
+        plan, string = self.plan, self.string
         compact = [
-            (site, slot.name)
-            for site in staged.sites
-            if (slot := self.slots.of.get(site)) and not site.is_dead
+            (site, slot.name) for site in plan.sites if (slot := self.slots.of.get(site)) and not site.is_dead
         ]
         named = [
             *(
@@ -248,7 +251,7 @@ class MigrationData:
             ),
         ]
         flags = {}
-        for member in staged.m.found.members:
+        for member in plan.members:
             if member.kind in ("flag", "sown"):
                 question, *subject = (
                     member.key if member.kind == "flag" else ("is_mutable_collection", *member.key)
@@ -262,15 +265,15 @@ class MigrationData:
             "linen_state": {name: site.collection for site, name in compact if site.is_late},
             "linen_flags": flags,
             "linen_fields": {
-                name: stored_name(name) for name in staged.cls.fields if stored_name(name) != name
+                name: stored_name(name) for name in plan.cls.fields if stored_name(name) != name
             },
-            "linen_factories": {name: factory.kind for name, factory in staged.m.factory_fields.items()},
+            "linen_factories": {name: factory.kind for name, factory in plan.summary.factories.items()},
             "linen_lifts": {
                 name: "scan" if lift.transform == SCAN else "vmap"
                 for site, name in named
                 if (lift := lifting.mapping_lift(site)) and not site.lazy
             }
-            | dict.fromkeys(map(stored_name, staged.m.found.shared_fields), "shared"),
+            | dict.fromkeys(map(stored_name, plan.shared_fields), "shared"),
         }
         dicts = {"linen_names": self._names, "linen_sizes": self._sizes()}
         dicts |= {
@@ -279,9 +282,9 @@ class MigrationData:
         }
         dicts["linen_stacks"] = {
             string(name): string(rows) if isinstance(rows, str) else str(rows)
-            for name, rows in staged.m.found.stacked_fields.items()
+            for name, rows in plan.summary.stacked_fields.items()
         }
-        if (static := jitted_call(staged.cls)) is not None:
+        if (static := jitted_call(plan.cls)) is not None:
             options = ", ".join(f"{string(name)}: {items!r}" for name, items in static.items())
             dicts["linen_jit"] = {
                 string("__call__"): "{" + options.replace("'", self.output.formatter.quote) + "}"
@@ -291,10 +294,28 @@ class MigrationData:
             for name, entries in dicts.items()
             if entries
         ]
-        classes = staged.m.flows.classes
-        if staged.summary.module_fields or staged.m.found.field_calls:
+        if plan.summary.is_by_example:
+            examples = [string(argument.name) for argument in plan.constructor.sizes.arguments]
+            lines.append(f"linen_examples = ({', '.join(examples)}{',' * (len(examples) == 1)})")
+        classes = plan.flows.classes
+        if plan.summary.module_fields or plan.calls_fields:
             if any(classes.watched_layers.values()) or any(classes.index.paths_with(b"intercept_methods")):
                 lines.append("linen_intercepted = True")
+        early = [
+            string(
+                site.ref.name.removeprefix("self.")
+                if site.ref.name.startswith("self.")
+                else self.slots.of[site].name
+            )
+            for site in plan.sites
+            if site.in_setup
+            and site.kind != "layer"
+            and (site.ref.name.startswith("self.") or site in self.slots.of)
+        ]
+        if early and any(
+            not site.in_setup or site.kind == "layer" and has_weights(site) for site in plan.sites
+        ):
+            lines.append(f"linen_setup = ({', '.join(early)}{',' * (len(early) == 1)})")
         on_use = list(
             dict.fromkeys(
                 string(name)
@@ -306,17 +327,17 @@ class MigrationData:
 
     def _is_on_use(self, site: Site) -> bool:
         """Whether the module can run without reaching it."""
-        return len(self.staged.m.results) > 1 or any(not guard.staged for guard in site.guards)
+        return self.plan.methods.entries > 1 or any(not guard.staged for guard in site.guards)
 
     def _sizes(self) -> dict[str, str]:
         sizes = {}
-        for argument in self.staged.sizes.arguments:
+        for argument in () if self.plan.summary.is_by_example else self.plan.constructor.sizes.arguments:
             sources = [
                 describe(fact) if method == "__call__" else f"{method}: {describe(fact)}"
                 for method, fact in argument.sources.items()
             ]
             sizes[argument.name] = sources
-        first = self.staged.cls.method("__call__")
+        first = self.plan.cls.method("__call__")
         inputs = [arg.arg for arg in (*first[0].args.posonlyargs, *first[0].args.args)][1:2] if first else []
         if inputs and sizes == {"in_features": [f"{inputs[0]}.shape[-1]"]}:
             return {}
@@ -327,6 +348,11 @@ class MigrationData:
             name: sources[0] if len(sources) == 1 else f"({', '.join(sources)})"
             for name, sources in written.items()
         }
+
+
+def _count(site: Site) -> str:
+    """Linen numbered a layer when it was made, whether or not it was then called."""
+    return "##" if site.may_be_unbuilt and not site.lazy and not site.factory else "#"
 
 
 def _letters(site: Site, loops: list[tuple[object, str]]) -> dict[Sym, str]:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nnx_codemod.analysis import linen_order
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.program import Loop
 from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import (
     Value,
     negated,
@@ -77,10 +77,10 @@ def held_by(site: Site) -> Iterator[tuple[Place, Site]]:
         )
 
 
-def sites_that_need_slots(staged: Staged) -> set[Site]:
+def sites_that_need_slots(plan: ClassPlan) -> set[Site]:
     """A layer that is built as an argument needs no attribute if its place in the receiver can be named."""
     inline: set[Site] = set()
-    for holder in staged.sites:
+    for holder in plan.sites:
         held = [(place, site) for place, site in held_by(holder) if is_inline(site)]
         if is_plain_sequence(holder):
             inline.update(site for _, site in held)
@@ -90,7 +90,7 @@ def sites_that_need_slots(staged: Staged) -> set[Site]:
                 for place, site in held
                 if all(isinstance(step, str) for step in place) and linen_order.has_closed_name(site)
             )
-    return {site for site in staged.sites if site not in inline or site.stacked_by}
+    return {site for site in plan.sites if site not in inline or site.stacked_by}
 
 
 def is_plain_sequence(holder: Site) -> bool:

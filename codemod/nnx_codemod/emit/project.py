@@ -9,10 +9,10 @@ from pathlib import Path
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.dependencies import written
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.project import Project, internal_error
 from nnx_codemod.analysis.site import Export
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.emit.boundaries import write_boundaries
 from nnx_codemod.emit.check import undefined_names
 from nnx_codemod.emit.family import write_family
@@ -25,30 +25,30 @@ from nnx_codemod.report.model import Reason
 Failures = dict[ModuleClass, Reason]
 
 
-def name_exports(everything: list[Staged]) -> None:
+def name_exports(everything: list[ClassPlan]) -> None:
     """Give an attribute to each output size that some parent reads."""
-    owners = {outlet: staged for staged in everything for outlet in staged.summary.outlets}
+    owners = {outlet: plan for plan in everything for outlet in plan.summary.outlets}
     pending = [
         part
-        for staged in everything
-        for step in staged.dependencies.steps
-        if step in staged.live
-        for part in staged.dependencies.parts(step)
+        for plan in everything
+        for step in plan.constructor.dependencies.steps
+        if step in plan.constructor.live
+        for part in plan.constructor.dependencies.parts(step)
     ]
     for part in pending:
         if isinstance(part, Export) and part.others:
             pending += (
                 Export(part.ref, part.site, each, part.fallback) for each in (part.outlet, *part.others)
             )
-        elif isinstance(part, Export) and not part.outlet.name and (staged := owners.get(part.outlet)):
+        elif isinstance(part, Export) and not part.outlet.name and (plan := owners.get(part.outlet)):
             outlet = part.outlet
             attributes = (
                 node.attr
-                for cls in staged.cls.mro
+                for cls in plan.cls.mro
                 for node in descendants(cls.node)
                 if isinstance(node, ast.Attribute)
             )
-            taken = {*staged.cls.fields, *attributes, *(other.name for other in staged.summary.outlets)}
+            taken = {*plan.cls.fields, *attributes, *(other.name for other in plan.summary.outlets)}
             wishes = ("skip_features",) * outlet.is_list + (
                 "out_features",
                 "output_features",
@@ -56,23 +56,21 @@ def name_exports(everything: list[Staged]) -> None:
             )
             outlet.name = next(wish for wish in wishes if wish not in taken)
             assert outlet.inner is not None
-            steps = staged.dependencies.slice(syms=[outlet.inner])
+            steps = plan.constructor.dependencies.slice(syms=[outlet.inner])
             pending += [
                 *written(outlet.inner),
-                *(inner for step in steps for inner in staged.dependencies.parts(step)),
+                *(inner for step in steps for inner in plan.constructor.dependencies.parts(step)),
             ]
 
 
 def write_project(
-    project: Project, families: list[list[Staged]], formatters: dict[File, Formatter]
+    project: Project, families: list[list[ClassPlan]], formatters: dict[File, Formatter]
 ) -> tuple[dict[Path, str], Failures]:
     """The new texts, which are only good if there are no failures. `formatters` keeps their work for a retry."""
     classes, failures = project.classes, {}
-    converted = {staged.cls for family in families for staged in family}
+    converted = {plan.cls for family in families for plan in family}
     outputs = Outputs(classes.index, lambda cls: cls in converted or cls.framework == "nnx", formatters)
-    write_boundaries(
-        classes, {staged.cls: staged.summary for family in families for staged in family}, outputs
-    )
+    write_boundaries(classes, {plan.cls: plan.summary for family in families for plan in family}, outputs)
     writers: dict[File, list[ModuleClass]] = defaultdict(list)
     for family in families:
         try:
@@ -82,8 +80,8 @@ def write_project(
             failures[_culprit(family, problem.reason)] = problem.reason
         except Exception as error:  # our bug must cost one family, not the run
             failures[family[0].cls] = internal_error(family[0].cls, error)
-        for staged in family:
-            writers[staged.cls.file].append(staged.cls)
+        for plan in family:
+            writers[plan.cls.file].append(plan.cls)
     texts = {}
     for file, output in [] if failures else sorted(outputs.items(), key=lambda pair: pair[0].path):
         try:
@@ -139,8 +137,8 @@ def _parses(text: str) -> bool:
     return True
 
 
-def _culprit(family: list[Staged], why: Reason) -> ModuleClass:
-    classes = [staged.cls for staged in family]
+def _culprit(family: list[ClassPlan], why: Reason) -> ModuleClass:
+    classes = [plan.cls for plan in family]
     inside = (
         c
         for c in classes
@@ -149,10 +147,10 @@ def _culprit(family: list[Staged], why: Reason) -> ModuleClass:
     return next(inside, classes[0])
 
 
-def _check_helpers_are_ours(project: Project, family: list[Staged], helpers: dict[ast.AST, File]) -> None:
+def _check_helpers_are_ours(project: Project, family: list[ClassPlan], helpers: dict[ast.AST, File]) -> None:
     """A function that is now handed its layers is of no use to any other caller."""
     index = project.classes.index
-    ours = {*helpers, *(staged.cls.node for staged in family)}
+    ours = {*helpers, *(plan.cls.node for plan in family)}
     for function, home in helpers.items():
         name = getattr(function, "name", "")
         for file in index.files(index.paths_mentioning([name])) if name else ():

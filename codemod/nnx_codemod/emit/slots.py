@@ -9,13 +9,14 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from nnx_codemod.analysis.interpreter.homes import is_local
+from nnx_codemod.analysis.derived_attributes import properties_of
+from nnx_codemod.analysis.interpreter.homes import reads_from_loop
 from nnx_codemod.analysis.interpreter.state import Frame
 from nnx_codemod.analysis.linen_order import are_exclusive, name_code
+from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Level, Member, Site
 from nnx_codemod.analysis.sizing import is_exhaustive
-from nnx_codemod.analysis.staging import Staged
 from nnx_codemod.analysis.symbols import (
     Const,
     Field,
@@ -39,7 +40,7 @@ _VAGUE_NAMES = re.compile(
 
 @dataclass(eq=False)
 class Slot:
-    sites: list[tuple[Staged, Site]] = field(default_factory=list)
+    sites: list[tuple[ClassPlan, Site]] = field(default_factory=list)
     #: The calls through which it is handed to a helper, innermost first.
     route: tuple[Frame, ...] = ()
     #: What one of its layers is called, and the attribute.
@@ -103,19 +104,22 @@ def is_inline(site: Site) -> bool:
 class Slots:
     """Names the attributes of a whole family at once, since its classes share methods."""
 
-    def __init__(self, family: list[Staged], needs_slot: set[Site]):
+    def __init__(self, family: list[ClassPlan], needs_slot: set[Site]):
         self.family = family
         self.of: dict[Site, Slot] = {}
         self.members: dict[Member, str] = {}
         self._taken = set(NNX_MODULE_API) | {"linen_names", "linen_sizes", "linen_state", "linen_flags"}
-        for cls in {member for staged in family for member in staged.cls.mro}:
+        for cls in {member for plan in family for member in plan.cls.mro}:
             self._taken |= set(cls.file.scope_in(cls.node).bindings) | set(map(stored_name, cls.fields))
             attributes = (node for node in descendants(cls.node) if isinstance(node, ast.Attribute))
             self._taken |= {node.attr for node in attributes if getattr(node.value, "id", "") == "self"} - {
                 "param",
                 "variable",
             }
-        self._taken |= {outlet.name for staged in family for outlet in staged.summary.outlets}
+        self._taken |= {
+            name for plan in family for name in properties_of(plan.cls, plan.flows).attributes.values()
+        }
+        self._taken |= {outlet.name for plan in family for outlet in plan.summary.outlets}
         sites = [
             (s, site)
             for s in family
@@ -125,13 +129,13 @@ class Slots:
         passed = _helpers_that_take_layers(sites)
         slots: dict[object, Slot] = defaultdict(Slot)
         routes: dict[Site, tuple[Frame, ...]] = {}
-        for staged, site in sites:
+        for plan, site in sites:
             frames = frames_of(site)
             count = max((i + 1 for i, frame in enumerate(frames) if frame.node in passed), default=0)
             route = () if is_inline(site) else tuple(frames[:count])
             key = (site.anchor, site.node if is_inline(site) else None, tuple(frame.call for frame in route))
             slot = self.of[site] = slots[key]
-            slot.sites.append((staged, site))
+            slot.sites.append((plan, site))
             routes[site] = route
         self.all = list(slots.values())
         for slot in self.all:
@@ -141,9 +145,9 @@ class Slots:
         self._name_members()
 
     @staticmethod
-    def _in_order(staged: Staged) -> list[Site]:
-        position = {step: i for i, step in enumerate(staged.dependencies.steps)}
-        return sorted(staged.sites, key=lambda site: position.get(site.step, len(position)))
+    def _in_order(plan: ClassPlan) -> list[Site]:
+        position = {step: i for i, step in enumerate(plan.constructor.dependencies.steps)}
+        return sorted(plan.sites, key=lambda site: position.get(site.step, len(position)))
 
     def claim(self, *wishes: str) -> str:
         return claim_name(self._taken, *wishes)
@@ -204,10 +208,10 @@ class Slots:
         return any(_are_alternatives(other, slot, self.all) for other in earlier)
 
     def _name_members(self) -> None:
-        for staged in self.family:
-            for member in staged.m.found.members:
+        for plan in self.family:
+            for member in plan.members:
                 if member.kind == "state":
-                    self.members[member] = self._variable(staged, member) or self.members.get(member, "")
+                    self.members[member] = self._variable(plan, member) or self.members.get(member, "")
                 elif member not in self.members:
                     self.members[member] = self.claim(_member_name(member))
         for member, name in self.members.items():
@@ -216,8 +220,8 @@ class Slots:
                 message = f"it reads the variable `{'/'.join(member.key)}`, which it does not declare"
                 raise Unsupported("module-api", message, cls.node, cls.file)
 
-    def _variable(self, staged: Staged, member: Member) -> str:
-        for site in staged.sites:
+    def _variable(self, plan: ClassPlan, member: Member) -> str:
+        for site in plan.sites:
             known = constant(name_code(site))
             if (
                 site.kind != "layer"
@@ -225,9 +229,9 @@ class Slots:
                 and (site.collection, known.value) == member.key
                 and not site.levels
             ):
-                if site.kind == "param" and member.key in staged.m.found.tested_variables:
+                if site.kind == "param" and member.key in plan.methods.tested_variables:
                     return ""
-                if site.in_setup and member.key in staged.m.found.tested_variables:
+                if site.in_setup and member.key in plan.methods.tested_variables:
                     return ""
                 return (
                     self.of[site].name
@@ -248,17 +252,17 @@ def _member_name(member: Member) -> str:
     return f"collect_{subject}" if member.kind == "sown" else f"{subject}_keys"
 
 
-def _helpers_that_take_layers(sites: list[tuple[Staged, Site]]) -> set[ast.AST]:
+def _helpers_that_take_layers(sites: list[tuple[ClassPlan, Site]]) -> set[ast.AST]:
     """A helper can look its layers up on `self` only if it is a method or closure that runs once."""
     passed: set[ast.AST] = set()
-    callers: dict[tuple[Staged, ast.AST], set[tuple[ast.AST | None, ...]]] = defaultdict(set)
-    for staged, site in sites:
+    callers: dict[tuple[ClassPlan, ast.AST], set[tuple[ast.AST | None, ...]]] = defaultdict(set)
+    for plan, site in sites:
         frames = [] if is_inline(site) else frames_of(site)
         for position, frame in enumerate(frames):
-            callers[staged, frame.node].add(tuple(outer.call for outer in frames[position:]))
+            callers[plan, frame.node].add(tuple(outer.call for outer in frames[position:]))
             is_in_loop = any(level.frame not in frames[: position + 1] for level in site.levels)
             sees_self = isinstance(frame.node, ast.Lambda) or frame.closure or frame.arguments.get("self")
-            if not frame.is_editable or not sees_self or is_in_loop or len(callers[staged, frame.node]) > 1:
+            if not frame.is_editable or not sees_self or is_in_loop or len(callers[plan, frame.node]) > 1:
                 passed.add(frame.node)
     return passed
 
@@ -347,12 +351,20 @@ def _fits_a_list(slot: Slot) -> bool:
         return False
     if slot.route and slot.levels[0].frame is not slot.route[0]:
         return False  # a helper is handed single items, which may be missing
-    for staged in dict.fromkeys(staged for staged, _ in slot.sites):
+    for plan in dict.fromkeys(plan for plan, _ in slot.sites):
         paths = []
-        for site in (site for owner, site in slot.sites if owner is staged):
+        for site in (site for owner, site in slot.sites if owner is plan):
             level = site.levels[0]
             inner = [guard.test for guard in site.guards[level.depth :] if guard.staged]
-            paths.append(all_of(*(test for test in inner if is_local(staged.m, test, level.loop or loop))))
+            paths.append(
+                all_of(
+                    *(
+                        test
+                        for test in inner
+                        if reads_from_loop(plan.constructor.homes, test, level.loop or loop)
+                    )
+                )
+            )
         if not is_exhaustive(paths):
             return False
     return True
@@ -360,10 +372,10 @@ def _fits_a_list(slot: Slot) -> bool:
 
 def is_unconditional(slot: Slot, depth: int) -> bool:
     """Whether it is built whenever the guards up to `depth` hold."""
-    staged = slot.sites[0][0]
+    plan = slot.sites[0][0]
     paths = [
         all_of(*(g.test for g in site.guards[depth:] if g.staged))
         for owner, site in slot.sites
-        if owner is staged
+        if owner is plan
     ]
     return is_exhaustive(paths) and not any(site.is_dead for _, site in slot.sites)

@@ -14,6 +14,7 @@ from nnx_codemod.analysis.symbols import Sym, Var
 
 _OTHER_NAMES = {
     "features": ("features", "width", "num_features", "size"),
+    "x": ("x", "y", "h", "hidden", "inputs"),
     "i": tuple("ijklmn"),
     "_": tuple("ijklmn"),
 }

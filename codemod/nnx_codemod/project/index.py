@@ -19,6 +19,8 @@ from nnx_codemod.rules.linen_names import LINEN_NAMES, canonical
 
 # These are known by what they do, even when a copy lies in the project.
 _TORCH_NN = re.compile(rb"(?m)^(from torch import (\w+, )*nn\b|import torch\.nn as nn\b)")
+_IMPORT = re.compile(rb"import +(\([^)]*\)|(\\\r?\n|[^\n])*)")
+_WORD = re.compile(rb"[\w\x80-\xff]+")
 _LIBRARIES = frozenset({"flax", "jax", "numpy", "einops", "optax", "nnx_runtime"})
 
 
@@ -95,6 +97,20 @@ class Index:
         if needle not in self._searches:
             self._searches[needle] = [path for path in self.sources.paths if needle in self.sources.raw(path)]
         return self._searches[needle]
+
+    def importers(self, words: Iterable[str]) -> set[Path]:
+        """The files with one of these words in an import statement."""
+        return {path for word in words for path in self._importers.get(word.encode(), ())}
+
+    @cached_property
+    def _importers(self) -> dict[bytes, list[Path]]:
+        found = defaultdict(list)
+        for path in self.sources.paths:
+            raw = self.sources.raw(path)
+            lines = (raw[raw.rfind(b"\n", 0, m.start()) + 1 : m.end()] for m in _IMPORT.finditer(raw))
+            for word in set(_WORD.findall(b" ".join(lines))):
+                found[word].append(path)
+        return found
 
     def files(self, paths: Iterable[Path]) -> list[File]:
         return [file for path in paths if (file := self.file(path))]

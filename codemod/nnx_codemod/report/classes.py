@@ -35,7 +35,8 @@ def class_report(project: Project, cls: ModuleClass, family: list[ModuleClass]) 
         reasons=reasons,
         notes=tuple(sorted(result.notes)),
         new_arguments=tuple(
-            (a.name, describe(next(iter(a.sources.values())))) for a in result.sizes.arguments
+            (a.name, describe(next(iter(a.sources.values())))) for a in result.constructor.sizes.arguments
         ),
-        uses_eval_shape=result.uses_eval_shape,
+        uses_eval_shape=result.constructor.uses_eval_shape,
+        construction=result.construction,
     )

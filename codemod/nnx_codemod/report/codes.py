@@ -45,7 +45,7 @@ CODES: dict[str, Code] = {
     ),
     "changed-from-outside": Code(
         "Other code changes how it behaves",
-        "An interceptor, a class decorator, a context or an assignment acts on the Linen class, and would not act on an NNX one.",
+        "An interceptor, a class decorator, its own `__init__` or `__new__`, a context or an assignment acts on the Linen class, and would not act on an NNX one.",
         "Make the change an ordinary argument or wrapper module, or port that code and this class by hand.",
     ),
     "named-in-configuration": Code(
@@ -59,9 +59,9 @@ CODES: dict[str, Code] = {
         "Pass the fields or layers that the function needs, or make the function a method.",
     ),
     "reflection": Code(
-        "Sets or reads attributes by a computed name",
-        "The tool cannot tell which layer such a name means.",
-        "Keep the layers in a list or dict.",
+        "Reaches attributes or classes by a computed name",
+        "The tool cannot tell which layer such a name means. Code that lists a namespace or subclasses, or runs a string, would find the NNX class.",
+        "Keep the layers in a list or dict, and the classes in a dict.",
     ),
     "module-api": Code(
         "Uses a part of `nn.Module` that NNX lacks",
@@ -75,7 +75,7 @@ CODES: dict[str, Code] = {
     ),
     "name-clash": Code(
         "A name that NNX needs is taken",
-        "A method or field would hide part of `nnx.Module`, `rngs`, or a global that `__init__` uses.",
+        "A method or field would hide part of `nnx.Module`, `rngs`, or a global that `__init__` uses; or it is a special method that the adapter lacks; or code reads `train` or `eval` of another module.",
         "Rename the method or field.",
     ),
     "linen-transform": Code(
@@ -135,7 +135,7 @@ CODES: dict[str, Code] = {
     ),
     "data-dependent-init": Code(
         "A parameter's initial value depends on the data",
-        "`__init__` sees sizes, never arrays.",
+        "That takes example inputs, which only `__call__` gives, and which cannot pass through a wrapped layer.",
         "Initialise the parameter from shapes, and set it from data in a step of its own.",
     ),
     "late-variable": Code(
@@ -165,12 +165,12 @@ CODES: dict[str, Code] = {
     ),
     "partitioning": Code(
         "A partitioned initializer cannot be translated",
-        "It has rules of its own, depends on the call, or goes to a layer that has to be wrapped.",
+        "It has rules or a box of its own, depends on the call, or goes to a layer that has to be wrapped.",
         "Use `nn.logical_axis_rules`, and resolve the reason given for the layer.",
     ),
     "wrapped-holder": Code(
         "A wrapped layer is given another layer",
-        "A Linen module cannot hold an NNX one.",
+        "A Linen module cannot hold an NNX one, and one with its own constructor cannot be wrapped.",
         "Resolve the reason for wrapping the outer layer.",
     ),
     "wrapped-and-inspected": Code(
@@ -235,18 +235,13 @@ CODES: dict[str, Code] = {
     ),
     "unknown-size": Code(
         "A size cannot be worked out",
-        "Neither arithmetic nor `eval_shape` gives it. A layer is then wrapped; a parameter keeps its class in Linen.",
-        "Run `nnx-codemod record` to settle ranks, count axes from the end (`axis=-1`), or make the size a field.",
+        "Neither arithmetic nor `eval_shape` gives it, and a dry run cannot: the layer may be reached without `__call__`, or comes after code that cannot be repeated. A layer is then wrapped; a parameter keeps its class in Linen.",
+        "Count axes from the end (`axis=-1`), assert the rank, or make the size a field.",
     ),
     "factory-field": Code(
         "Note: a field builds NNX layers",
         "It is called with sizes and `rngs`. The adapter translates a Linen class or `partial` that is given for it.",
         "When you build the class directly, pass the NNX class, such as `nnx.Conv`.",
-    ),
-    "open-keywords": Code(
-        "Note: `**` arguments go to a converted class",
-        "They are passed on as they are. A `name`, a `parent` or a Linen module among them raises an error.",
-        "Give those as arguments of their own.",
     ),
     "unused-layer": Code(
         "Note: a layer is never used",
@@ -255,13 +250,13 @@ CODES: dict[str, Code] = {
     ),
     "keeps-width": Code(
         "Note: a callable is taken to keep the width",
-        "All that the project passes for it does. One that does not gives a shape error.",
+        "Its default and all that the project passes for it are known to. One that does not gives a shape error.",
         "Nothing, unless you pass one that changes the width.",
     ),
     "assumed-rank": Code(
-        "Note: an input's rank is taken from its callers",
-        "Another rank gives a shape error.",
-        "Nothing, unless you pass an input of another rank.",
+        "Note: a module's result is taken to have an axis after time or space",
+        "Axis 1, or axes 1 and 2, are pooled or scanned over. Were they the last, the next layer would be sized by the batch. An array that ends there gives a shape error.",
+        "Count the axes from the end, or assert the rank.",
     ),
     "stacked-field": Code(
         "Note: a field takes a stack of modules",
@@ -285,7 +280,7 @@ CODES: dict[str, Code] = {
     ),
     "write-during-init": Code(
         "Note: `init` wrote to a variable",
-        "Linen's `init` ran the method once, and kept what it wrote. The adapter does too; direct construction runs nothing.",
+        "Linen's `init` ran the method once, and kept what it wrote. The adapter does too. This constructor makes no dry run, and so no such write.",
         "Guard the write with `is_initializing` if the first value matters.",
     ),
     "verification-failed": Code(

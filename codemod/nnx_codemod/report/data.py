@@ -38,6 +38,7 @@ def class_entry(places: Places, report: ClassReport) -> dict[str, Any]:
         "notes": [reason_entry(places, note) for note in report.notes],
         "new_arguments": dict(report.new_arguments),
         "uses_eval_shape": report.uses_eval_shape,
+        **({"construction": report.construction} if report.construction else {}),
     }
 
 

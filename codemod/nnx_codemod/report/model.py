@@ -15,6 +15,13 @@ class Outcome(StrEnum):
     SKIPPED = "skipped"
 
 
+class Construction(StrEnum):
+    """What a converted class's constructor is given to size its layers."""
+
+    SIZES = "sizes"
+    EXAMPLE = "example"
+
+
 @dataclass(frozen=True, order=True)
 class ClassId:
     """A class, by its file and its dotted name within that file (`make_net.Net` inside a function)."""
@@ -52,14 +59,14 @@ class ClassReport:
     #: The Linen classes that belong in the same step as this one.
     family: frozenset[ClassId] = frozenset()
     uses_eval_shape: bool = False
+    #: `None` unless it is converted.
+    construction: Construction | None = None
 
 
 @dataclass(frozen=True)
 class Observed:
     """What a recording saw of one class, over all its cases."""
 
-    #: (method, argument) to rank, where every case agreed.
-    ranks: Mapping[tuple[str, str], int] = field(default_factory=dict)
     #: Field to the dotted names of the functions and classes that it held.
     callables: Mapping[str, frozenset[str]] = field(default_factory=dict)
 

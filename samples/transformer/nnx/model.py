@@ -32,6 +32,13 @@ class FeedForward(nnx.Module):
     linen_names = {"dropout": "Dropout_#"}
 
 
+def _unfused_attention(query, key, value, **options):
+    """Unlike NNX's fused default, it keeps to its inputs' precision and broadcasts any mask."""
+    query = query.astype(jnp.result_type(query, value))
+    weights = nnx.nn.attention.dot_product_attention_weights(query, key, **options)
+    return jnp.einsum("...hqk,...khd->...qhd", weights, value, precision=options["precision"])
+
+
 class Block(nnx.Module):
     """A pre-norm transformer block."""
 
@@ -39,7 +46,12 @@ class Block(nnx.Module):
         self.config = config
         self.attention_norm = nnx.LayerNorm(in_features, rngs=rngs)
         self.attention = nnx.MultiHeadAttention(
-            config.num_heads, in_features, dropout_rate=config.dropout_rate, decode=False, rngs=rngs
+            config.num_heads,
+            in_features,
+            dropout_rate=config.dropout_rate,
+            attention_fn=_unfused_attention,
+            decode=False,
+            rngs=rngs,
         )
         self.mlp_norm = nnx.LayerNorm(in_features, rngs=rngs)
         self.mlp = FeedForward(config, in_features=in_features, rngs=rngs)
@@ -62,6 +74,7 @@ class LanguageModel(nnx.Module):
             nnx.initializers.normal(0.02)(rngs.params(), (config.max_len, config.width))
         )
         self.embed = nnx.Embed(config.vocab_size, config.width, rngs=rngs)
+        self.embed.dtype = None
         self.blocks = nnx.List(
             [Block(config, in_features=config.width, rngs=rngs) for _ in range(config.num_layers)]
         )

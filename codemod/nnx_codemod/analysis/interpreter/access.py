@@ -8,7 +8,7 @@ from dataclasses import replace
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
-from nnx_codemod.analysis.interpreter import dtypes, module_api, names, probes, variable_access
+from nnx_codemod.analysis.interpreter import dry_run, dtypes, module_api, names, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import narrowed, over
 from nnx_codemod.analysis.interpreter.extended_layers import inherited_field
 from nnx_codemod.analysis.interpreter.quoting import needing
@@ -16,7 +16,22 @@ from nnx_codemod.analysis.interpreter.sequences import is_constant_array, key_co
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.post_init import changed_fields
 from nnx_codemod.analysis.site import Source
-from nnx_codemod.analysis.symbols import NONE, SELF, Field, Input, Op, Query, Span, Sym, Value, call, text
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    SELF,
+    Cond,
+    Dependence,
+    Example,
+    Field,
+    Input,
+    Op,
+    Query,
+    Span,
+    Sym,
+    Value,
+    call,
+    text,
+)
 from nnx_codemod.analysis.values import (
     Arguments,
     Array,
@@ -74,7 +89,7 @@ def attribute_of(m: Machine, owner: Value, name: str, node: ast.Attribute | None
     if isinstance(owner, Map) and owner.kind == "record":
         return owner.get(name) or Opaque()
     if isinstance(owner, Seq):
-        return Impossible()
+        return Opaque() if m.is_dry else Impossible()
     if isinstance(owner, Outside):
         dotted = canonical(f"{owner.name}.{name}")
         return Outside(
@@ -114,6 +129,9 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
         return field
     if name in cls.fields:
         if name in m.context.call_fields(cls):
+            if m.is_dry:
+                passed = dry_run.example(m, name)
+                return Cond(Op("is", (passed, NONE)), Field(name), passed)
             return Input("__call__", name)
         is_one = getattr(cls.fields[name].default, "value", None) == 1
         return Field(name, names.annotation_of(m, Field(name)) == "int", is_one)
@@ -180,7 +198,10 @@ def _layer_attribute(m: Machine, layer: Layer, name: str, node: ast.Attribute | 
             site.real.must_be_native = ("its table is read", node)
             m.effects += 1
             m.rewrite(node, text(Source(node.value), ".embedding[...]"))
-            return Array(tuple(as_size(site.values.get(key)) for key in ("num_embeddings", "features")))
+            table = Example(text(code, "[...]"), Dependence.VALUE) if code and m.is_dry else None
+            return Array(
+                tuple(as_size(site.values.get(key)) for key in ("num_embeddings", "features")), code=table
+            )
         if node and not m.in_setup:
             m.found.layer_fields.append((node, m.file, site.real, name))
         if name in site.fields:

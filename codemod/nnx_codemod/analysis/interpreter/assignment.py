@@ -5,11 +5,15 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
+from nnx_codemod.analysis import freezing
 from nnx_codemod.analysis.array_containers import makes_container
+from nnx_codemod.analysis.availability import dependence
+from nnx_codemod.analysis.effects import root_name, variable_name
 from nnx_codemod.analysis.enum_keys import has_enum_keys
-from nnx_codemod.analysis.interpreter import probes, variable_access
+from nnx_codemod.analysis.freezing import Container
+from nnx_codemod.analysis.frozen_fields import frozen_code
+from nnx_codemod.analysis.interpreter import dry_run, mutation, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import widths_name
-from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.sequences import (
     holds_module_class,
     key_code,
@@ -24,6 +28,9 @@ from nnx_codemod.analysis.symbols import (
     NONE,
     Axis,
     Const,
+    Dependence,
+    DuringInit,
+    Example,
     Field,
     Global,
     Input,
@@ -39,7 +46,7 @@ from nnx_codemod.analysis.symbols import (
     call,
     constant,
     definition_of,
-    rewrite,
+    during_init,
     text,
 )
 from nnx_codemod.analysis.values import (
@@ -55,23 +62,16 @@ from nnx_codemod.analysis.values import (
     Weight,
     code_of,
     holds,
+    is_structural,
     members,
     options,
+    stored_code,
     with_code,
 )
+from nnx_codemod.project.nodes import descendants
 
 DATA = Library("flax.nnx.data")
 _DICT_ATTRIBUTES = frozenset(dir(dict)) | {"train", "eval", "sow", "perturb"}
-
-
-def stored_code(value: Value) -> Sym | None:
-    """The code for storing a value: parameters are stored as they are, not by their value."""
-    code = code_of(value)
-    if code is None or not holds(value, Weight):
-        return code
-    return rewrite(
-        code, lambda part: part.args[0] if isinstance(part, Op) and part.name == "weight" else None
-    )
 
 
 def rebound(value: Value, var: Sym) -> Value:
@@ -83,17 +83,25 @@ def assign(m: Machine, target: ast.expr, value: Value, source: ast.expr | None =
         if name.startswith("self."):
             _set_attribute(m, name, value, target, source)
         else:
+            mutation.check_iterator(m, name, source, m.file, m.file.scope_of(target))
             bind(m, name, value)
-            probes.shadow(m, name, value, source)
+            probes.shadow(m, name, value, None if (m.frame.node, name) in m.unmodelled else source)
     elif isinstance(target, ast.Tuple | ast.List):
         _unpack(m, target, value, source)
     elif isinstance(target, ast.Attribute) and holds(owner := m.evaluate(target.value), Variable):
-        variable_access.variable_write(m, target, owner)
+        variable_access.variable_write(m, target, owner, value)
     elif isinstance(target, ast.Subscript | ast.Attribute):
         _set_part(m, target, value)
 
 
 def bind(m: Machine, name: str, value: Value) -> None:
+    if (m.frame.node, name) in m.unmodelled:
+        m.locals[name] = mutation.unmodelled_value(m, (m.frame.node, name), value)
+        return
+    if m.is_dry and not isinstance(value, DuringInit) and not is_structural(value):
+        if (code := code_of(value)) and dependence(code) and during_init(code) is None:
+            m.locals[name] = dry_run.bound(m, name, value, code)
+            return
     keep = (
         m.frame.keeps
         and not holds_module_class(m, value)
@@ -177,10 +185,13 @@ def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr, source: 
     if _is_fresh_site(m, value):
         m.attributes[name] = _adopt(m, name, value)
         return
+    if frozen := _to_freeze(m, name, source):
+        code = frozen_code(code, frozen, is_list=isinstance(value, Seq))
+        value = _as_frozen(value) if holds(value, Layer, Weight, Variable, Array) else code
     var = m.define(name, code, keep=True)
     step = m.block.steps[-1]
     assert isinstance(step, Assign)
-    step.value = code if m.cls.framework == "nnx" else _as_attribute(value, code)
+    step.value = code if m.cls.framework == "nnx" else _as_attribute(value, code, is_frozen=bool(frozen))
     is_plain_python = step.value is code and m.cls.framework == "linen" and not isinstance(value, Array)
     if is_plain_python and source and makes_container(source, m.file, m.cls):
         step.value = call(DATA, code)
@@ -188,7 +199,26 @@ def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr, source: 
         if step.value is not code:
             m.refuse("unusual-code", f"`{name}` holds layers or arrays under keys that NNX cannot sort", node)
         step.value = call(Library("types.MappingProxyType"), code)
+    if (m.root.node, name) in m.unmodelled:
+        m.escape(value)
+        var.definition, value = None, Opaque()
     m.attributes[name] = rebound(value, var)
+
+
+def _to_freeze(m: Machine, name: str, source: ast.expr | None) -> set[Container]:
+    if m.cls.framework == "nnx" or source is None:
+        return set()
+    if (m.root.node, name) in m.unmodelled:  # Linen's was a copy, which later changes did not reach
+        return freezing.in_value(m.flows, source, m.file)
+    return freezing.in_attribute(m.flows, m.cls, name.removeprefix("self."), source, m.file)
+
+
+def _as_frozen(value: Value) -> Value:
+    return (
+        replace(value, items=tuple(map(_as_frozen, value.items)), kind="tuple")
+        if isinstance(value, Seq)
+        else value
+    )
 
 
 def _allow_data_later(m: Machine, name: str, value: Value) -> None:
@@ -201,13 +231,13 @@ def _allow_data_later(m: Machine, name: str, value: Value) -> None:
             step.value = call(DATA, NONE)
 
 
-def _as_attribute(value: Value, code: Sym) -> Sym:
+def _as_attribute(value: Value, code: Sym, *, is_frozen: bool) -> Sym:
     """NNX wants containers of layers or arrays marked."""
     containers = [option for option in options(value) if isinstance(option, Seq | Map)]
     if not any(holds(container, Layer, Array, Variable) for container in containers):
         return code
     is_flat = not any(isinstance(m, Seq | Map) for c in containers for m in list(members(c))[1:])
-    if len(containers) == len(options(value)) and is_flat and holds(value, Layer, Weight):
+    if len(containers) == len(options(value)) and is_flat and holds(value, Layer, Weight) and not is_frozen:
         if all(isinstance(container, Seq) and container.kind != "dict" for container in containers):
             return call(Library("flax.nnx.List"), code)
         if isinstance(value, Map) and not value.is_open:
@@ -222,20 +252,28 @@ def _unpack(m: Machine, target: ast.Tuple | ast.List, value: Value, source: ast.
     values = unpacked(m, value, len(parts), star)
     code, names = stored_code(value), [variable_name(part) for part in parts]
     is_whole = code is not None and not holds(value, Layer, Weight) and None not in names
-    if code is not None and is_whole and (m.frame.keeps or not all(map(code_of, values))):
+    is_whole &= not any((m.frame.node, name) in m.unmodelled for name in names)
+    level = dependence(code) if m.is_dry else Dependence.NONE
+    if code is not None and is_whole and (m.frame.keeps or level or not all(map(code_of, values))):
         if not any(
             holds(part, Array) and name.startswith("self.") for part, name in zip(values, names) if name
         ):
             variables = [Var(name or "", code_of(part)) for name, part in zip(names, values)]
-            left = Op(
-                "arguments", tuple(Op("star", (v,)) if i == star else v for i, v in enumerate(variables))
+            is_read = any(
+                isinstance(node, ast.Name) and node.id == "_" and isinstance(node.ctx, ast.Load)
+                for node in descendants(m.frame.node)
             )
+            shown = [text("_") if var.name == "_" and not is_read else var for var in variables]
+            left = Op("arguments", tuple(Op("star", (v,)) if i == star else v for i, v in enumerate(shown)))
             comma = "," if len(variables) == 1 else ""
             m.emit(
                 Line(text(left, f"{comma} = ", code), tuple(variables), keep=m.frame.keeps, origin=m.origin)
             )
             for var, held in zip(variables, values):
-                (m.attributes if var.name.startswith("self.") else m.locals)[var.name] = with_code(held, var)
+                var.definition = None if level else var.definition
+                (m.attributes if var.name.startswith("self.") else m.locals)[var.name] = with_code(
+                    held, Example(var, level) if level else var
+                )
             m.effects += any(var.name.startswith("self.") for var in variables)
             return
     for i, (part, item) in enumerate(zip(parts, values)):
@@ -251,7 +289,15 @@ def _set_part(m: Machine, target: ast.Subscript | ast.Attribute, value: Value) -
     owner = m.evaluate(target.value)
     key = m.evaluate(target.slice) if isinstance(target, ast.Subscript) else None
     if holds(owner, Layer) and key is None:
+        if (
+            m.cls.framework == "nnx"
+            and m.in_setup
+            and getattr(target, "attr", "") in ("dtype", "hidden_features")
+        ):
+            return  # as `LayerRule.after` and `carry_settings` have it
         m.refuse("unusual-code", "it sets an attribute of a child", target)
+    mutation.note_added(m, target.value, filter(None, [getattr(m.statement, "value", None)]))
+    is_modelled = mutation.is_modelled(m, target.value, Seq((value, key or NONE)))
     changed: Value = Opaque()
     if isinstance(owner, Map) and key is not None and (known := constant(key)):
         changed = Map(tuple((dict(owner.entries) | {known.value: value}).items()), owner.kind, owner.is_open)
@@ -272,7 +318,20 @@ def _set_part(m: Machine, target: ast.Subscript | ast.Attribute, value: Value) -
     suffix: list[str | Sym] = (
         [f".{target.attr}"] if isinstance(target, ast.Attribute) else ["[", index or Unknown(), "]"]
     )
-    mutate(m, target.value, owner, changed, text(*suffix, " = ", code or Unknown()))
+    change = text(*suffix, " = ", code or Unknown())
+    if is_modelled:
+        mutate(m, target.value, owner, changed, change)
+    else:
+        change_unmodelled(m, target.value, owner, change)
+
+
+def change_unmodelled(
+    m: Machine, node: ast.expr, owner: Value, suffix: Text, result: Var | None = None
+) -> None:
+    if (code := code_of(owner)) is not None:
+        line = text(result, " = ", code, *suffix.pieces) if result else text(code, *suffix.pieces)
+        m.emit(step := Line(line, (result,) if result else (), keep=m.frame.keeps, origin=m.origin))
+        step.touches |= {mutation.identity(m, root_name(node) or "")}
 
 
 def mutate(
@@ -295,6 +354,7 @@ def mutate(
     for other in m.path.variables.values():
         for alias in [key for key, held in other.items() if held is old and isinstance(old, Seq | Map | Var)]:
             other[alias] = new
+            other.pop(f"~{alias}", None)  # what a probe knew of it
     names[name] = new
 
 

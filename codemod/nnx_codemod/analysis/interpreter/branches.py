@@ -7,8 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_call_time
-from nnx_codemod.analysis.interpreter.rank_tests import agree_on_widths
+from nnx_codemod.analysis.availability import dependence, is_call_time
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine, Path
 from nnx_codemod.analysis.program import Assign, Block, Guard, If
 from nnx_codemod.analysis.symbols import (
@@ -18,6 +17,8 @@ from nnx_codemod.analysis.symbols import (
     Axis,
     Cond,
     Const,
+    Dependence,
+    Example,
     Input,
     Op,
     Query,
@@ -31,6 +32,7 @@ from nnx_codemod.analysis.symbols import (
     cond,
     constant,
     definition_of,
+    during_init,
     expanded,
     integer,
     negated,
@@ -50,6 +52,7 @@ from nnx_codemod.analysis.values import (
     Weight,
     code_of,
     holds,
+    is_structural,
     members,
     options,
     with_code,
@@ -85,7 +88,8 @@ def given(m: Machine, value: Value) -> Sym:
     if isinstance(value, Choice):
         return either(value.test, given(m, value.then), given(m, value.otherwise))
     if isinstance(value, Sym):
-        return Op("is not", (value, NONE))
+        form = Example(value.code, Dependence.FORM) if isinstance(value, Example) else value
+        return Op("is not", (form, NONE))
     return Unknown() if isinstance(value, Opaque) else TRUE
 
 
@@ -157,13 +161,13 @@ def narrowed(m: Machine, value: Value) -> Value:
     return value
 
 
-def _staged_part(test: Sym) -> Sym:
+def staged_part(test: Sym) -> Sym:
     """What `__init__` can check of a test: if that fails, so does the test."""
     return all_of(
         *(
             atom if holds else negated(atom)
             for atom, holds in _conjuncts(test, True)
-            if not is_call_time(atom)
+            if not is_call_time(atom) and not dependence(atom)
         )
     )
 
@@ -183,7 +187,7 @@ def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | Non
     """Run both arms and join their variables and results."""
     if (known := decide(m.path.facts, test)) is not None:
         return (then if known else otherwise)() or NONE
-    staged = not is_call_time(test)
+    staged = m.is_dry or not is_call_time(test)
     step = If(test, is_expression=isinstance(node, ast.expr))
     if staged:
         step.origin = m.origin if isinstance(node, ast.stmt) else None
@@ -199,15 +203,29 @@ def branch(m: Machine, test: Sym, then: Arm, otherwise: Arm, node: ast.AST | Non
             m.path.guards += (Guard(outcome, True),)
             if _is_loose(outcome) is False:
                 m.path.guards += (Guard(Unknown(), False),)
+            elif m.is_dry and is_call_time(outcome):
+                m.path.guards += (Guard(outcome, False),)
         with m.inside(block):
             result = arm() or NONE
         paths.append(m.path)
         results.append(Impossible() if m.path.exit == "raise" else result)
     m.path = before
-    agree_on_widths(m, test, node, paths)
     joiner = _Joiner(m, test if staged else Op("flag", (test,)), step if staged else None, paths)
     joiner.join_paths()
-    return joiner.join(results[0], results[1])
+    result = joiner.join(results[0], results[1])
+    if m.is_dry and (answer := during_init(test)) is not None:
+        _keep_one_arm(m, step, answer, node)
+    return result
+
+
+def _keep_one_arm(m: Machine, step: If, answer: bool, node: ast.AST | None) -> None:
+    """The dry run is Linen's `init`, so it takes the arm that `init` took."""
+    other = step.otherwise if answer else step.then
+    skipped = set(other.walk())
+    if any(site.step in skipped and site.kind != "variable" for site in m.found.sites):
+        m.refuse("unusual-code", "it builds a layer where `init` does not go", node or m.frame.node)
+    other.steps.clear()
+    step.test = Const(answer)
 
 
 def _learn_ranks(m: Machine, test: Sym) -> None:
@@ -240,7 +258,7 @@ def _is_loose(test: Sym) -> bool | None:
 
 def _enter_call_time_arm(m: Machine, test: Sym) -> Block:
     """`__init__` runs both arms of a branch that it cannot decide, as far as the configuration allows them."""
-    necessary, block = _staged_part(test), m.block
+    necessary, block = staged_part(test), m.block
     if necessary != TRUE:
         step = If(necessary)
         m.emit(step)
@@ -311,6 +329,8 @@ class _Joiner:
 
     def _merge(self, then: Sym, otherwise: Sym, name: str) -> Sym:
         choice = cond(self.test, then, otherwise)
+        if self.m.is_dry and (answer := during_init(self.test)) is not None:
+            choice = Example(then if answer else otherwise, Dependence.VALUE)
         if not name or self.step is None:
             return choice
         var = Var(name.lstrip("~"), choice)
@@ -320,11 +340,17 @@ class _Joiner:
         self.step.then.add(Assign(var, then))
         self.step.otherwise.add(Assign(var, otherwise))
         self.m.homes[var] = self.m.home
+        if self.m.is_dry and (level := dependence(choice)):
+            var.definition = None
+            return Example(var, level)
         return var
 
     def _structure(self, then: Value, otherwise: Value, name: str) -> Value:
         if isinstance(then, Sym) and isinstance(otherwise, Sym):
             return then
+        if self.m.is_dry and any(dependence(code_of(arm)) for arm in (then, otherwise)):
+            if not any(is_structural(arm) or isinstance(arm, Map) for arm in (then, otherwise)):
+                return Opaque()
         if isinstance(then, Array | Input | Opaque) and isinstance(otherwise, Array | Input | Opaque):
             if then == otherwise:
                 return with_code(then, None)
@@ -417,7 +443,7 @@ def join(m: Machine, test: Sym, then: Value, otherwise: Value) -> Value:
     if (known := decide(m.path.facts, test)) is not None:
         return then if known else otherwise
     is_marked = isinstance(test, Op) and test.name == "flag"
-    marked = Op("flag", (test,)) if is_call_time(test) and not is_marked else test
+    marked = Op("flag", (test,)) if is_call_time(test) and not (is_marked or m.is_dry) else test
     return _Joiner(m, marked, None, [m.path, m.path]).join(then, otherwise)
 
 

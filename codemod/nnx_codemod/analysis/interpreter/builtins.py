@@ -18,7 +18,9 @@ from nnx_codemod.analysis.symbols import (
     Sym,
     Unknown,
     Value,
+    all_of,
     call,
+    constant,
 )
 from nnx_codemod.analysis.values import (
     Arguments,
@@ -100,7 +102,9 @@ def _sum(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) 
         return sequences.with_width(width)
     items = [each.item if isinstance(each, Each) else each for each in getattr(values[0], "items", ())]
     if items and isinstance(values[0], Seq) and all(isinstance(item, Array) for item in items):
-        return Array(functools.reduce(m.geometry.broadcast, map(m.geometry.of, items)))
+        return Array(
+            functools.reduce(functools.partial(m.geometry.broadcast, is_sum=True), map(m.geometry.of, items))
+        )
     return None
 
 
@@ -179,6 +183,14 @@ def _merge_param(m: Machine, values: list[Value], arguments: Arguments, node: as
 
 
 def _has_attribute(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) -> Value | None:
+    name = (
+        constant(values[1]) if len(values) == 2 and isinstance(values[0], Self) and not m.in_setup else None
+    )
+    if name and isinstance(layer := m.attributes.get(f"self.{name.value}"), Layer) and not layer.path:
+        if (
+            layer.code is layer.site.ref and layer.site.ref.name == f"self.{name.value}"
+        ):  # it is set just there
+            return all_of(*(guard.test for guard in layer.site.guards))
     if values and (isinstance(values[0], Self) or holds(values[0], Layer)):
         for member in members(values[0]):
             if isinstance(member, Layer):

@@ -6,10 +6,11 @@ import ast
 import re
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.effects import PLAIN_LIBRARIES, variable_name
 from nnx_codemod.analysis.flows import UNKNOWN, Flow, Held
 from nnx_codemod.analysis.geometry import unknown_shape
-from nnx_codemod.analysis.interpreter import construction, names
-from nnx_codemod.analysis.interpreter.quoting import variable_name
+from nnx_codemod.analysis.interpreter import construction, dry_run, names
+from nnx_codemod.analysis.interpreter.functions import is_wrapped
 from nnx_codemod.analysis.interpreter.state import FoundFactory, Machine
 from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import With
@@ -42,7 +43,6 @@ from nnx_codemod.analysis.values import (
     Outside,
     Partial,
     Seq,
-    code_of,
     holds,
     options,
 )
@@ -109,9 +109,7 @@ def holds_modules(m: Machine, name: str) -> bool:
 
 def note_result(m: Machine, node: ast.Call, function: Value, code: Sym) -> None:
     """Remember a build-time call that the interpreter cannot see into, in case its result is used as a module."""
-    is_foreign = (
-        isinstance(function, Outside) and function.name.partition(".")[0] not in names.PLAIN_LIBRARIES
-    )
+    is_foreign = isinstance(function, Outside) and function.name.partition(".")[0] not in PLAIN_LIBRARIES
     if isinstance(function, Outside) and ("." not in function.name or not is_foreign):
         return
     flow = flow_of(m, node)
@@ -139,7 +137,7 @@ def _check_for_factory(m: Machine, function: Value, arguments: Arguments, node: 
             f"{quoted(node.func)} may be a layer, whose class is only known during a call",
             node,
         )
-    if isinstance(function, Sym) and any(code_of(value) is None for value in arguments.values):
+    if isinstance(function, Sym) and not m.is_static(arguments.values):
         if found := m.unseen_calls.get(id(definition_of(function))):
             raise FoundFactory(found[0])
 
@@ -154,9 +152,9 @@ def call_unknown(
     _check_for_factory(m, function, arguments, node)
     flow = flow_of(m, node.func if m.file.parent(node) else None)
     flow = _without_own_layers(m, flow, node.func)
-    is_static = all(code_of(value) is not None for value in arguments.values)
+    is_static = m.is_static(arguments.values)
     if _is_factory(m, function, flow, arguments, node):
-        if code_of(function) is None:
+        if not m.is_static([function]):
             m.refuse(
                 "call-time-factory",
                 f"{quoted(node.func)} builds a layer, and is only known during a call",
@@ -173,13 +171,20 @@ def call_unknown(
             m.refuse(
                 "layer-building-callable", f"{quoted(node.func)} may be a function that builds layers", node
             )
-    if not isinstance(function, Sym) or is_static:
+    if m.is_dry and isinstance(function, Sym) and not m.is_static([function]):
+        m.effects += 1  # it may be a module of the caller's, which must not run twice
+    if not isinstance(function, Sym) or is_static or not m.is_static([function]):
         m.escape(Seq(tuple(arguments.values)))
         return Opaque()
     held_in = definition_of(function)
     is_module = any(held.kind == "instance" for held in flow) or (
         isinstance(held_in, Field) and holds_modules(m, held_in.name)
     )
+    if m.is_dry:
+        is_function = bool(flow) and all(held.kind in ("function", "library") for held in flow)
+        is_function |= not is_module and bool(_ACTIVATION_WORDS.search(ast.unparse(node.func)))
+        is_function |= not isinstance(held_in, Field) and not is_module
+        return dry_run.call_given(m, function, "__call__", arguments, may_be_module=not is_function)
     values = [given.value for given in arguments.positional]
     if len(arguments.values) == len(values) == 1 and not is_module and not holds(values[0], Seq):
         if (result := _call_plain_function(m, function, flow, values[0], node)) is not None:
@@ -199,7 +204,7 @@ def _without_own_layers(m: Machine, flow: Flow, callee: ast.expr) -> Flow:
 def _is_factory(m: Machine, function: Value, flow: Flow, arguments: Arguments, node: ast.Call) -> bool:
     if node in m.factories:
         return True
-    if isinstance(function, Input | Opaque):
+    if isinstance(function, Input | Opaque) or not m.is_static([function]):
         parent = m.file.parent(node)
         is_called = (
             isinstance(parent, ast.Call)
@@ -207,7 +212,7 @@ def _is_factory(m: Machine, function: Value, flow: Flow, arguments: Arguments, n
             and not holds(Seq(tuple(arguments.values)), Array)
         )
         return m.frame.compact is not None and (
-            "name" in arguments.keywords or (is_called and isinstance(function, Input))
+            "name" in arguments.keywords or (is_called and not isinstance(function, Opaque))
         )
     kinds = {held.kind for held in flow}
     if "class" in kinds and "instance" not in kinds:
@@ -223,7 +228,7 @@ def _call_plain_function(m: Machine, function: Sym, flow: Flow, value: Value, no
     if not known and not _ACTIVATION_WORDS.search(ast.unparse(node.func)):
         return None
     shape = m.geometry.of_array(value)
-    widths = [_keeps_width(m, held, node) for held in known]
+    widths = [_keeps_width(m, held, node) for held in flow]
     if all(widths):
         m.note("keeps-width", f"{quoted(node.func)} is taken to keep the size of the last axis", node)
         is_elementwise = all(held.kind == "library" or _keeps_shape(m, held, node) for held in known)
@@ -244,12 +249,14 @@ def _call_plain_function(m: Machine, function: Sym, flow: Flow, value: Value, no
 def _keeps_width(m: Machine, held: Held, node: ast.Call) -> bool | None:
     """Whether a function returns an array as wide as its argument; `None` if that cannot be told."""
     if held.kind == "library" and held.name.endswith(".*"):
-        return True if held.name.startswith(("flax.linen", "jax.nn", "jax.numpy")) else None
+        return None
     if held.kind == "library":
         function: Value = Outside(held.name)
         if arrays.keeps_shape(held.name):
             return True
     elif isinstance(held.node, ast.FunctionDef | ast.Lambda) and held.file and not held.partials:
+        if is_wrapped(m, held.node, held.file):
+            return None
         function = Function(held.node, held.file)
     else:
         return None
@@ -312,17 +319,15 @@ def _may_be_told_result(m: Machine, name: str, method: str) -> bool:
 
 
 def call_unknown_method(m: Machine, owner: Sym, name: str, arguments: Arguments, node: ast.Call) -> Value:
-    if holds(Seq(tuple(arguments.values)), Array, Input):
+    if holds(Seq(tuple(arguments.values)), Array, Input) or m.is_dry:
         _check_for_factory(m, owner, arguments, node)
     field = definition_of(owner)
     if isinstance(field, Field) and field.name in m.cls.fields and holds_modules(m, field.name):
         if name in ("apply", "init", "bind", "clone", "copy", "unbind"):
             m.refuse("module-api", f"it calls `{name}` on a module in a field", node)
+        if m.is_dry:
+            return dry_run.call_given(m, owner, name, arguments, may_be_module=True)
         return call_field(m, owner, name, arguments)
-    if isinstance(field, Field) and (name in ("unfreeze", "pop") or (name == "copy" and arguments.values)):
-        m.refuse(
-            "module-api", f"it relies on Linen turning the dict in `{field.name}` into a `FrozenDict`", node
-        )
     flow = flow_of(m, getattr(node.func, "value", None))
     if any(held.kind == "instance" for held in flow):
         m.effects += 1
@@ -335,7 +340,7 @@ def call_foreign(m: Machine, function: Outside, arguments: Arguments, node: ast.
     last = function.name.rpartition(".")[2]
     if node in m.factories or (last[:1].isupper() and "name" in arguments.keywords):
         return construction.construct(m, function, arguments, node, None)
-    is_static = all(code_of(value) is not None for value in arguments.values)
+    is_static = m.is_static(arguments.values)
     is_used = not isinstance(m.file.parent(node), ast.Expr)
     if (
         m.frame.compact

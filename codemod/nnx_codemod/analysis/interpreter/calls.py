@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from nnx_codemod.analysis.availability import is_call_time
+from nnx_codemod.analysis.availability import dependence, is_call_time
+from nnx_codemod.analysis.effects import MUTATORS, Change, variable_name
 from nnx_codemod.analysis.interpreter import (
     access,
     callables,
@@ -15,12 +16,12 @@ from nnx_codemod.analysis.interpreter import (
     layer_calls,
     library,
     module_api,
+    mutation,
     names,
     variable_access,
 )
-from nnx_codemod.analysis.interpreter.assignment import change_list, mutate, stored_code
+from nnx_codemod.analysis.interpreter.assignment import change_list, change_unmodelled, mutate
 from nnx_codemod.analysis.interpreter.branches import branch, narrowed
-from nnx_codemod.analysis.interpreter.carries import MUTATORS
 from nnx_codemod.analysis.interpreter.extended_layers import call_base
 from nnx_codemod.analysis.interpreter.normalization import norm_helper
 from nnx_codemod.analysis.interpreter.quoting import argument, composed
@@ -29,7 +30,20 @@ from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.interpreter.zero_carries import zero_carry
 from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import Line
-from nnx_codemod.analysis.symbols import NONE, TRUE, Const, Input, Sym, Unknown, Value, Var, constant, text
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    TRUE,
+    Const,
+    Dependence,
+    DuringInit,
+    Example,
+    Sym,
+    Unknown,
+    Value,
+    Var,
+    constant,
+    text,
+)
 from nnx_codemod.analysis.symbols import call as call_code
 from nnx_codemod.analysis.values import (
     Argument,
@@ -55,10 +69,10 @@ from nnx_codemod.analysis.values import (
     code_of,
     holds,
     options,
+    stored_code,
     with_code,
 )
 from nnx_codemod.rules import arrays
-from nnx_codemod.rules.linen_names import IMPURE_FUNCTIONS
 
 
 def call(m: Machine, node: ast.Call) -> Value:
@@ -71,30 +85,72 @@ def call(m: Machine, node: ast.Call) -> Value:
         return result
     function = _callee(m, node.func)
     arguments, parts = _arguments(m, node)
-    effects = m.effects
+    effects, changes, turn = m.effects, len(m.found.changes), m.turns
     _check_for_childs_factory(m, function, node)
     result = apply(m, function, arguments, node, is_direct=True)
     if isinstance(result, Array):
         result = dtypes.typed(result, dtypes.of_call(m, function, arguments))
     if isinstance(result, Opaque) and not isinstance(function, Function | Outside | Self):
-        if all(code_of(value) is not None for value in arguments.values):
+        if m.is_static(arguments.values):
             m.possible_modules.add(result)
+    is_followed = any(node in calls for calls in m.found.calls_of.values())
+    level = (
+        max(dependence(code_of(value)) for value in (function, *arguments.values))
+        if m.is_dry
+        else Dependence.NONE
+    )
+    fixed = {part for part, value in parts if mutation.is_unchangeable(m, part, value)}
+    possible = [
+        change for change in _changes(m, node, function, arguments, result) if change.target not in fixed
+    ]
+    if is_followed:  # the interpreter has seen the plain ones, and the code that was merely handed an object
+        possible = [c for c in possible if c.is_seen and not c.is_plain and c.target in dict(parts)]
+    mutation.note_changes(m, node, possible, level)
     if m.effects != effects and not holds(result, Layer):
         m.found.effectful_calls.add(node)
-    if m.effects != effects or not _may_be_repeated(m, function, result):
+    if m.effects != effects or not _may_be_repeated(m, node, function, result):
+        return result
+    if is_followed and (len(m.found.changes) > changes or m.last_touch >= turn):
         return result
     own = code_of(result)
     if (
         own is not None
-        and (not m.in_setup or isinstance(result, Partial | ProjectClass))
+        and (not m.runs_in_order or isinstance(result, Partial | ProjectClass | DuringInit))
         and not isinstance(function, Function | Method)
     ):
         return result
     code = composed(m, node, [(node.func, function), *parts])
-    if code is None or (own is not None and is_call_time(own)):
+    if code is None or (own is not None and is_call_time(own) and not m.is_dry):
         return result
     callables.note_result(m, node, function, code)
     return with_code(result, code)
+
+
+def _changes(
+    m: Machine, node: ast.Call, function: Value, arguments: Arguments, result: Value
+) -> list[Change]:
+    """What a call that was not interpreted may change. Knowing the callee shows more than its syntax does."""
+    owner, method = (
+        (function.owner, function.name) if isinstance(function, Method) else (function, "__call__")
+    )
+    if holds(result, Layer) and not holds(owner, Layer):
+        return []  # a construction
+    if all(isinstance(option, Layer) or option == NONE for option in options(owner)):
+        children = (option.site.child for option in options(owner) if isinstance(option, Layer))
+        methods = filter(None, (child.method(method) for child in children if child))
+        return [c for found, cls in methods for c in m.effects_of.of_passing(node, found, cls.file, 1)]
+    changes = m.effects_of.of_call(node, m.file)
+    is_unbound = isinstance(owner, Outside | ProjectClass | Self) or _is_builtin(
+        m, getattr(node.func, "value", node)
+    )
+    if method in MUTATORS and not is_unbound:
+        return []  # `_change` has seen to it
+    is_given_arrays = not m.is_static(arguments.values)
+    return [change for change in changes if not (change.target is node.func and is_given_arrays)]
+
+
+def _is_builtin(m: Machine, node: ast.expr) -> bool:
+    return m.index.external_name(node, m.file) in ("dict", "list", "set")
 
 
 def _check_for_childs_factory(m: Machine, function: Value, node: ast.Call) -> None:
@@ -106,8 +162,15 @@ def _check_for_childs_factory(m: Machine, function: Value, node: ast.Call) -> No
         m.refuse("call-time-factory", f"{quoted(node.func)} may build a layer", node)
 
 
-def _may_be_repeated(m: Machine, function: Value, result: Value) -> bool:
-    if isinstance(function, Outside) and function.name.startswith(IMPURE_FUNCTIONS) and not m.in_setup:
+def _may_be_repeated(m: Machine, node: ast.Call, function: Value, result: Value) -> bool:
+    if not m.in_setup and isinstance(function, Outside | Function):
+        if m.effects_of.is_unrepeatable(node.func, m.file) or mutation.reads_changed_global(m, node):
+            return False
+    if (
+        isinstance(function, Function)
+        and m.effects_of.keeps_state(function.node, function.file)
+        and not m.in_setup
+    ):
         return False
     if isinstance(function, Method) and function.name in MUTATORS:
         return False
@@ -280,12 +343,16 @@ def _method(m: Machine, method: Method, arguments: Arguments, node: ast.Call, is
         and is_direct
         and isinstance(node.func, ast.Attribute)
         and not isinstance(owner, Array)
+        and not _is_builtin(m, node.func.value)
     ):
         return _change(m, node, owner, name, arguments)
     if isinstance(owner, Map | Seq):
         return _container_method(m, node, owner, name, arguments)
     if isinstance(owner, Impossible) or owner == NONE:
         return Impossible()
+    if isinstance(owner, Sym) and not m.is_static([owner]):
+        m.escape(Seq(tuple(arguments.values)))
+        return Opaque()
     if isinstance(owner, Sym):
         return callables.call_unknown_method(m, owner, name, arguments, node)
     rule = arrays.method_rule(name)
@@ -298,6 +365,11 @@ def _method(m: Machine, method: Method, arguments: Arguments, node: ast.Call, is
 def _change(m: Machine, node: ast.Call, owner: Value, name: str, arguments: Arguments) -> Value:
     assert isinstance(node.func, ast.Attribute)
     values = [argument.value for argument in arguments.positional]
+    if isinstance(owner, Seq | Map):  # the arguments may have changed it
+        owner = m.lookup(variable_name(node.func.value) or "") or owner
+    if name in ("append", "insert", "setdefault"):
+        mutation.note_added(m, node.func.value, node.args)
+    is_modelled = mutation.is_modelled(m, node.func.value, Seq(tuple(arguments.values)))
     changed: Value = Opaque()
     result: Value = NONE if name in ("append", "extend", "insert", "update") else Opaque()
     if isinstance(owner, Seq) and owner.kind != "dict":
@@ -314,16 +386,17 @@ def _change(m: Machine, node: ast.Call, owner: Value, name: str, arguments: Argu
         changed = Map(tuple(entries.items()), is_open=owner.is_open or arguments.is_open)
     else:
         m.escape(Seq((owner, *arguments.values)))
-        changed = (
-            owner
-            if isinstance(owner, Input) and name != "pop" and not holds(Seq(tuple(values)), Array)
-            else changed
-        )
     codes = [stored_code(value) or Unknown() for value in values] + [Unknown()] * arguments.is_open
     keywords = {key: stored_code(given.value) or Unknown() for key, given in arguments.keywords.items()}
     is_read = not isinstance(m.file.parent(node), ast.Expr) and code_of(owner) is not None
     taken = Var("item", generated=True) if is_read else None
-    mutate(m, node.func.value, owner, changed, call_code(f".{name}", *codes, **keywords), taken)
+    change = call_code(f".{name}", *codes, **keywords)
+    if is_modelled:
+        mutate(m, node.func.value, owner, changed, change, taken)
+    else:
+        change_unmodelled(m, node.func.value, owner, change, taken)
+    if taken and (level := dependence(code_of(owner))):
+        return Example(taken, level)
     return with_code(result, taken) if taken else result
 
 

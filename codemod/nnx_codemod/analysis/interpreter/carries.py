@@ -11,22 +11,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_unknown, leaves
+from nnx_codemod.analysis.availability import dependence, is_unknown, leaves
+from nnx_codemod.analysis.effects import MUTATORS, variable_name
 from nnx_codemod.analysis.geometry import rank, root_of, span_in, unknown_shape
-from nnx_codemod.analysis.interpreter.assignment import rebound, stored_code
+from nnx_codemod.analysis.interpreter import mutation
+from nnx_codemod.analysis.interpreter.assignment import rebound
 from nnx_codemod.analysis.interpreter.branches import widths_name
 from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
 from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
-from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.sequences import widths_of
-from nnx_codemod.analysis.interpreter.state import Home, Machine
+from nnx_codemod.analysis.interpreter.state import Home, Machine, Unmodelled
 from nnx_codemod.analysis.interpreter.structs import completed
-from nnx_codemod.analysis.program import Assign, Carry, Loop
+from nnx_codemod.analysis.program import Assign, Carry, Loop, Step
 from nnx_codemod.analysis.symbols import (
     FALSE,
     TRUE,
     Axis,
     Const,
+    Dependence,
+    Example,
     Input,
     Op,
     Resized,
@@ -54,6 +57,7 @@ from nnx_codemod.analysis.values import (
     holds,
     map_sizes,
     options,
+    stored_code,
 )
 from nnx_codemod.project.nodes import descendants
 
@@ -74,6 +78,8 @@ class Changes:
 class Carries:
     def __init__(self, m: Machine, loop: Loop, changes: Changes, *, is_exact: bool):
         self.m = m
+        #: The carries for single sizes, whose names say nothing of a variable.
+        self.sizes: set[Step] = set()
         self.loop = loop
         #: Whether `__init__` runs the same iterations as the method.
         self.is_exact = is_exact
@@ -82,7 +88,9 @@ class Carries:
         self.before = {frame: dict(names) for frame, names in m.path.variables.items()}
         self.finishers: dict[str, Finish] = {}
         self.left: dict[Sym, Sym] = {}
-        changed = sorted(changes.assigned | changes.grown)
+        # An object that is not modelled is changed where it is, so only an assignment makes a new variable.
+        grown = {name for name in changes.grown if mutation.identity(m, name) not in m.unmodelled}
+        changed = self.changed = sorted(changes.assigned | grown)
         for name in [*(f"~{name}" for name in changed), *changed]:
             if (names := m.scope_holding(name)) is not None:
                 names[name], self.finishers[name] = self._enter(name, names[name], changes)
@@ -97,6 +105,8 @@ class Carries:
                 elif old is None:
                     names[name] = self.leave(value, name)
                 elif value is not old:  # changed by a helper, which the body did not reckon with
+                    if isinstance(old, Seq | Map | Var) and name not in self.changed:
+                        mutation.note_changed_by_helper(m, frame, name, old)
                     m.escape(Seq((old, value)))
                     names[name] = Opaque()
 
@@ -115,6 +125,11 @@ class Carries:
             return carry.initial
         final = self._before_change(carry, final)
         carry.final = final if self.is_exact else Unknown("the loop's iterations depend on the call")
+        is_steady = self.is_exact and not is_local(self.m, resolved(expanded(final)), self.loop)
+        if is_steady and carry.inside.generated and carry.initial and self.loop.count and not self.m.is_dry:
+            carry.after.definition = cond(
+                Op(">", (self.loop.count, Const(0))), expanded(final), carry.initial
+            )
         return carry.after
 
     def _before_change(self, carry: Carry, final: Sym) -> Sym:
@@ -135,7 +150,7 @@ class Carries:
 
     @staticmethod
     def _is_unchanged(carry: Carry, initial: Sym, final: Sym) -> bool:
-        if final is carry.inside or not carry.inside.generated:
+        if final is carry.inside or not carry.inside.generated or dependence(final):
             return final is carry.inside
         at_start = rewrite(expanded(final), lambda p: initial if p is carry.inside else None)
         starts = arithmetic.alternatives(initial)
@@ -155,7 +170,10 @@ class Carries:
 
         code = stored_code(value)
         result = Opaque() if isinstance(value, Sym) else map_sizes(value, outside)
-        return rebound(result, outside(code, name.lstrip("~"))) if code else result
+        if code is None:
+            return result
+        after, level = outside(code, name.lstrip("~")), dependence(code)
+        return rebound(result, Example(after, level) if level and self.m.is_dry else after)
 
     def _enter(self, name: str, value: Value, changes: Changes) -> tuple[Value, Finish]:
         is_growing = name in changes.grown and name not in changes.assigned
@@ -163,7 +181,7 @@ class Carries:
             value = Seq((), "dict", code=value.code)
         if isinstance(value, Seq) and is_growing:
             return self._enter_sequence(name, value)
-        if isinstance(value, Seq) and not self.m.in_setup and value.code is None:
+        if isinstance(value, Seq) and not self.m.runs_in_order and value.code is None:
             if value.is_fixed and value.kind == "tuple" and all(type(i) is Array for i in value.items):
                 return self._enter_tuple(name, value)
             if value.widths and not holds(value, Layer):
@@ -184,14 +202,16 @@ class Carries:
             if not any(
                 option in self.m.found.optional for option in options(value) if isinstance(option, Input)
             ):
-                if code is None or not self.m.in_setup:
+                if code is None or not self.m.runs_in_order:
                     return self._enter_array(name, value)
         self.m.escape(value)
         if code is None:
             return Opaque(), lambda final: self._lost(final)
         generated = isinstance(code, Var) and code.generated
-        carry = self._carry(name.lstrip("~"), code, generated=False)
-        carry.inside.generated = carry.after.generated = generated
+        carry = self._carry(name.lstrip("~") if name[0] != "<" else "x", code, generated=False)
+        carry.inside.generated = carry.after.generated = generated or name[0] == "<"
+        if self.m.is_dry:
+            return self._enter_example(name, carry, dependence(code))
 
         def finish(final: Value) -> Value:
             after = self._close(carry, stored_code(final))
@@ -200,6 +220,22 @@ class Carries:
             return after if stored_code(final) is not None and not holds(final, Layer) else self._lost(final)
 
         return carry.inside, finish
+
+    def _enter_example(self, name: str, carry: Carry, start: Dependence) -> tuple[Value, Finish]:
+        """The body has to be interpreted again if it makes the variable depend on more of the examples."""
+        variable = mutation.identity(self.m, name)
+        key = (self.m.frame.node, f"<carried {name}>")
+        level = max(start, dependence(self.loop.iterable), self.m.unmodelled.get(key, Dependence.NONE))
+
+        def finish(final: Value) -> Value:
+            if (end := dependence(stored_code(final))) > level and variable not in self.m.unmodelled:
+                raise Unmodelled({key: end})
+            after = self._close(carry, stored_code(final))
+            if stored_code(final) is None or holds(final, Layer):
+                return self._lost(final)
+            return Example(after, max(level, end)) if level or end else after
+
+        return Example(carry.inside, level) if level else carry.inside, finish
 
     def _lost(self, value: Value) -> Value:
         self.m.escape(value)
@@ -218,7 +254,7 @@ class Carries:
         return Seq(tuple(inside for inside, _ in parts)), finish
 
     def _enter_sequence(self, name: str, value: Seq) -> tuple[Value, Finish]:
-        code, widths = stored_code(value), widths_of(self.m, value) if not self.m.in_setup else None
+        code, widths = stored_code(value), widths_of(self.m, value) if not self.m.runs_in_order else None
         generated = isinstance(code, Var) and code.generated
         label = code.name if isinstance(code, Var) else name
         carry = self._carry(label, code, generated=generated) if code else None
@@ -268,6 +304,7 @@ class Carries:
             for i, s in enumerate(shape)
             if not isinstance(s, Span)
         }
+        self.sizes.update(carries.values())
         inside = tuple(
             carries[i].inside if i in carries else replace(size, base=Resized(root_of(size.base), is_resized))  # type: ignore[attr-defined, type-var]
             for i, size in enumerate(shape)
@@ -323,7 +360,12 @@ class Carries:
         name, bracket, item = name.partition("[")
         shape = f"{bracket}{item}.shape"
         shadow = next(
-            (c for c in self.loop.carries.steps if isinstance(c, Carry) and c.inside.name == name), None
+            (
+                c
+                for c in self.loop.carries.steps
+                if isinstance(c, Carry) and c.inside.name == name and c not in self.sizes
+            ),
+            None,
         )
         if self.m.probing and shadow and after is carry.after and self._has_gap(carry):
             if shadow.initial and carry.final and not is_unknown(carry.final):
@@ -391,8 +433,3 @@ def _stored_names(target: ast.expr) -> list[str]:
         return [name for part in target.elts for name in _stored_names(part)]
     name = variable_name(target.value if isinstance(target, ast.Starred) else target)
     return [name] if name else []
-
-
-MUTATORS = frozenset(
-    "append extend insert pop remove reverse sort clear update setdefault popitem popleft".split()
-)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_call_time, is_unknown
 from nnx_codemod.analysis.dependencies import written
-from nnx_codemod.analysis.geometry import rank, resized, root_of, unknown_shape
-from nnx_codemod.analysis.interpreter import access, callables, names, sequences
+from nnx_codemod.analysis.geometry import resized, root_of, unknown_shape
+from nnx_codemod.analysis.interpreter import access, callables, construction, names, sequences
 from nnx_codemod.analysis.interpreter.branches import given, join, narrowed, over
 from nnx_codemod.analysis.interpreter.construction import is_size_field
 from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Export, Site, Use
+from nnx_codemod.analysis.size_arguments import source_of
 from nnx_codemod.analysis.spans import blurred, chain, rank_key, shortest
-from nnx_codemod.analysis.summary import FieldCall, MethodSummary, Outlet, Summary
+from nnx_codemod.analysis.summary import LEFT_OUT, FieldCall, MethodSummary, Outlet, Summary
 from nnx_codemod.analysis.symbols import (
     NONE,
     SELF,
@@ -33,6 +35,7 @@ from nnx_codemod.analysis.symbols import (
     Sym,
     Unknown,
     Value,
+    all_of,
     cond,
     constant,
     rewrite,
@@ -54,6 +57,7 @@ from nnx_codemod.analysis.values import (
     as_size,
     code_of,
     holds,
+    stored_code,
 )
 from nnx_codemod.project.file import defaults
 from nnx_codemod.project.nodes import descendants
@@ -68,18 +72,29 @@ def call_child(
     m: Machine, site: Site, summary: Summary, use: Use, arguments: Arguments, node: ast.Call
 ) -> Value:
     method = summary.methods[use.method]
-    binding = _Binding(m, site, summary, _actuals(summary, method, arguments))
+    binding = _Binding(m, site, summary, _actuals(summary, method, arguments), arguments.is_open)
     m.escape(Seq(tuple(arguments.values)))
     for source, wanted in method.ranks.items():
         if isinstance(actual := binding.actual(source), Array | Input) and actual not in m.found.optional:
             m.geometry.with_rank(m.geometry.of(actual), wanted)
+    for source, lowest in summary.pooled_inputs.items():
+        if source.method == use.method and not m.is_dry:
+            binding.check_rank(source, lowest)
     for source in method.arrays:
         binding.note_input(source, source in method.integral)
     for field_call in method.field_calls:
         binding.results[field_call.result.name] = binding.call_field(field_call, node)
     for size in summary.sizes:
         if use.method in size.sources:
-            use.sizes[size.name] = binding.sym(size.sources[use.method])
+            use.sizes[size.name] = code = binding.sym(size.sources[use.method])
+            given_by = source_of(size.sources[use.method])
+            if m.is_dry and given_by and size.is_optional and not summary.is_by_example and code != NONE:
+                parts = (
+                    replace(given_by, path=given_by.path[:depth]) for depth in range(len(given_by.path) + 1)
+                )
+                are_given = all_of(*(given(m, binding.actual(part)) for part in parts))
+                is_flag = getattr(size.sources[use.method], "kind", "") == "given"
+                use.sizes[size.name] = are_given if is_flag else cond(are_given, code, NONE)
     return binding.value(method.result)
 
 
@@ -120,8 +135,12 @@ def _actuals(summary: Summary, method: MethodSummary, arguments: Arguments) -> d
     spec = method.node.args
     positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)][1:]
     actuals = {name: argument.value for name, argument in arguments.bound(positional).items()}
+    if spec.vararg and not arguments.starred:
+        actuals[spec.vararg.arg] = Seq(
+            tuple(given.value for given in arguments.positional[len(positional) :])
+        )
     if spec.kwarg:
-        named = {*positional, *(arg.arg for arg in spec.kwonlyargs)}
+        named = {*positional, *(arg.arg for arg in (*spec.kwonlyargs, spec.vararg) if arg)}
         others = tuple((name, value) for name, value in actuals.items() if name not in named)
         actuals[spec.kwarg.arg] = Map(others, is_open=bool(arguments.double_starred))
     for name, default in defaults(spec).items():
@@ -133,8 +152,9 @@ def _actuals(summary: Summary, method: MethodSummary, arguments: Arguments) -> d
 class _Binding:
     """Translates the terms of a child's summary into those of its parent."""
 
-    def __init__(self, m: Machine, site: Site, summary: Summary, actuals: dict[str, Value]):
+    def __init__(self, m: Machine, site: Site, summary: Summary, actuals: dict[str, Value], is_open: bool):
         self.m = m
+        self.is_open = is_open
         self.site = site
         self.summary = summary
         self.actuals = actuals
@@ -151,18 +171,22 @@ class _Binding:
         return narrowed(self.m, value)
 
     def note_input(self, source: Input, is_integral: bool) -> None:
-        """Tell the child's next analysis what rank this input has."""
-        m, actual = self.m, self.actual(source)
-        if constant(actual) == NONE:
-            return
-        shape = m.geometry.of(actual) if isinstance(actual, Array | Input | Choice) else unknown_shape()
-        found: int | tuple[Input, int] | None = rank(shape)
-        for span in shape:
-            if isinstance(span, Span) and isinstance(base := root_of(span.base), Query):
-                found = (base.source, len(shape) - 1 - span.front - span.back)
-        m.found.ranks_given.append((self.summary.cls, source, found))
+        """What the child uses as an array or an index is one here too."""
+        actual = self.actual(source)
+        if isinstance(actual, Input | Choice):
+            self.m.geometry.of(actual)
         if is_integral and isinstance(actual, Input):
-            m.found.integral.add(actual)
+            self.m.found.integral.add(actual)
+
+    def check_rank(self, source: Input, lowest: int) -> None:
+        """The child takes this input to come from a module. If it does not, the child has to do without."""
+        geometry = self.m.geometry
+        shape = geometry.of(self.actual(source))
+        if geometry.lowest_rank(shape) < lowest:
+            if geometry.may_be_from_module(shape):
+                geometry.pooled.append((shape, lowest))
+            else:
+                self.m.found.short_of_axes.add(self.summary.cls)
 
     def call_field(self, field_call: FieldCall, node: ast.Call) -> Value:
         m, held = self.m, self.site.fields.get(field_call.field)
@@ -282,6 +306,8 @@ class _Binding:
 
     def _query(self, query: Query) -> Sym:
         actual = self.actual(query.source)
+        if query.kind == "example":
+            return self._example(query.source.name)
         if query.kind == "given":
             if (
                 isinstance(actual, Input)
@@ -296,14 +322,31 @@ class _Binding:
             return self._widths(actual)
         if query.kind == "dtype":
             known = Query(actual, "dtype") if isinstance(actual, Input) else dtype_of(actual)
+            known = text(actual, ".dtype") if self.m.is_dry and isinstance(actual, Sym) else known
             return known or Unknown("it needs its input's dtype")
         return as_size(Seq(self._base(query)) if query.kind == "shape" else actual)
+
+    def _example(self, name: str) -> Sym:
+        """The input itself, for a child that is built by example."""
+        value = self.site.values.get(name) if name in self.summary.call_fields else self.actuals.get(name)
+        default = defaults(self.summary.methods["__call__"].node.args).get(name)
+        is_default = isinstance(default, ast.Constant) and value == Const(default.value)
+        if (value is None or is_default) and not self.is_open:
+            return LEFT_OUT
+        if isinstance(value, Map) and not value.is_open and value.code is None:  # `**kwargs`
+            value = construction.written_call(text("dict"), Arguments.of([], **dict(value.entries)))
+        code = stored_code(value) if value else None
+        if code is None or not (self.m.is_dry or not is_call_time(code)) or holds(value or NONE, Layer):
+            return Unknown("it is built by example, and there is no example of its input here")
+        return code
 
     def _widths(self, value: Value) -> Sym:
         if isinstance(value, Choice):
             return cond(value.test, self._widths(value.then), self._widths(value.otherwise))
         if isinstance(value, Input):
             return Query(value, "widths")
+        if self.m.is_dry and (code := code_of(value)):
+            return text("[item.shape[-1] for item in ", code, "]")
         return sequences.widths_of(self.m, value) or Unknown("the widths of its inputs cannot be worked out")
 
     def _field(self, name: str) -> Sym:

@@ -6,14 +6,16 @@ import ast
 import itertools
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
-from nnx_codemod.analysis.availability import is_call_time, leaves
+from nnx_codemod.analysis.availability import dependence, is_call_time, leaves
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.factories import Refused, common_summary
-from nnx_codemod.analysis.interpreter import names
+from nnx_codemod.analysis.interpreter import closures, dry_run, names
 from nnx_codemod.analysis.interpreter.borrowed_factories import borrowed_factory
 from nnx_codemod.analysis.interpreter.branches import decide, given_facts
 from nnx_codemod.analysis.interpreter.extended_layers import default_values
+from nnx_codemod.analysis.interpreter.mutation import stays_in_call
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.interpreter.zero_carries import number_after_spares
@@ -136,7 +138,15 @@ def construct(
     site = new_site(m, "layer", node, (getattr(target, "node", target), *(lift.node for lift in lifts)))
     site.callee, site.plain_callee, site.lifts, site.partial = callee, code_of(target), tuple(lifts), partial
     site.name = name if name and constant(name.value) != NONE else None
-    site.arguments = Arguments(arguments.positional, keywords, arguments.starred, arguments.double_starred)
+    keywords = {name: closures.as_field(m, name, stays_in_call(m, given)) for name, given in keywords.items()}
+    positional = tuple(closures.as_field(m, "", stays_in_call(m, given)) for given in arguments.positional)
+    # Unlike a named argument, these cannot be checked for what the next call may give otherwise.
+    starred, double_starred = (
+        tuple(replace(each, value=Opaque()) if dependence(code_of(each.value)) else each for each in spread)
+        for spread in (arguments.starred, arguments.double_starred)
+    )
+    site.arguments = Arguments(positional, keywords, starred, double_starred)
+    site.step.touches |= m.touched_by(filter(None, map(code_of, site.arguments.values)))
     fields: tuple[str, ...] = ()
     if isinstance(target, ProjectClass):
         fields = _from_class(m, site, m.flows.classes.get(target.node, target.file), is_native)
@@ -157,6 +167,8 @@ def construct(
     for member in (member for given in site.arguments.values for member in members(given)):
         if isinstance(member, Layer) and not member.path and member.site.holder is None:
             member.site.holder = site
+    if m.is_dry:
+        dry_run.build_regardless(m, site)
     return Layer(site, code=site.ref)
 
 
@@ -245,15 +257,13 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
             )
         )
         site.is_uncertain = not is_flax
-    elif _takes_any_keywords(site):
-        m.note(
-            "open-keywords", f"the `**` arguments of `{site.label}` are taken to be plain fields", site.node
-        )
+    elif _takes_any_keywords(m, site):
+        return
     elif site.arguments.is_open or any(key.startswith("#") for key in site.fields):
         site.wrap("open-arguments", "it is given `*args` or `**kwargs` whose content is not known")
 
 
-def _takes_any_keywords(site: Site) -> bool:
+def _takes_any_keywords(m: Machine, site: Site) -> bool:
     """Whether `**options` can go to a converted class as they are, whichever fields they set."""
     summary, arguments = site.summary, site.arguments
     if summary is None or arguments.starred or not arguments.double_starred:
@@ -262,14 +272,20 @@ def _takes_any_keywords(site: Site) -> bool:
     may_pass_modules = not summary.module_fields.union(summary.factories).issubset(site.fields)
     if has_unknown_positions or may_pass_modules:
         return False
-    # A mapping that the method computes may well hold a `name`, which a field's is taken not to.
-    is_named = site.name is not None or site.in_setup
     return all(
-        isinstance(mapping, Sym)
-        and not is_call_time(mapping)
-        and (is_named or isinstance(definition_of(mapping), Field))
-        for mapping in (given.value for given in arguments.double_starred)
+        isinstance(given.value, Sym)
+        and not is_call_time(given.value)
+        and (site.name is not None or not _may_hold_a_name(m, given.value))
+        for given in arguments.double_starred
     )
+
+
+def _may_hold_a_name(m: Machine, mapping: Sym) -> bool:
+    """False for a field that the project only ever gives dicts that are written out, without such a key."""
+    field = definition_of(mapping)
+    if not isinstance(field, Field) or field.name not in m.cls.fields:
+        return True
+    return any(key in (None, "name", "parent") for key in m.flows.keys_of_field(m.cls, field.name))
 
 
 def _may_be_none(m: Machine, name: Value) -> bool:

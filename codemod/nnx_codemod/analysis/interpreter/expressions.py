@@ -10,10 +10,13 @@ from nnx_codemod.analysis.geometry import is_integer, unknown_shape
 from nnx_codemod.analysis.interpreter import (
     access,
     calls,
+    closures,
     conv_layouts,
+    dry_run,
     dtypes,
     field_functions,
     loops,
+    mutation,
     names,
     probes,
 )
@@ -22,9 +25,11 @@ from nnx_codemod.analysis.interpreter.branches import branch, given, narrowed, o
 from nnx_codemod.analysis.interpreter.quoting import argument, composed, literal, quoted_code
 from nnx_codemod.analysis.interpreter.sequences import concatenated, spread
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.spans import rank_key
 from nnx_codemod.analysis.symbols import (
     NONE,
     Const,
+    Dependence,
     Input,
     Op,
     Query,
@@ -35,20 +40,19 @@ from nnx_codemod.analysis.symbols import (
     all_of,
     any_of,
     constant,
-    integer,
     negated,
     text,
 )
 from nnx_codemod.analysis.values import (
     Array,
     Choice,
-    Function,
     Impossible,
     Layer,
     Map,
     Opaque,
     Outside,
     Seq,
+    Shape,
     as_sequence,
     code_of,
     holds,
@@ -66,14 +70,34 @@ OPERATORS: dict[type[ast.AST], str] = {
 
 
 def evaluate(m: Machine, node: ast.expr) -> Value:
+    if m.unmodelled and isinstance(node, ast.Call):
+        with mutation.changes_repeated(m):
+            return _evaluate(m, node)
+    return _evaluate(m, node)
+
+
+def _evaluate(m: Machine, node: ast.expr) -> Value:
     value = _HANDLERS.get(type(node), _unusual)(m, node)
-    while m.geometry.assumed:
-        m.note("assumed-rank", m.geometry.assumed.pop(), node)
+    while m.geometry.pooled:
+        _note_pooled(m, node, *m.geometry.pooled.pop())
+    if isinstance(node, ast.Attribute) and (changes := m.effects_of.of_reading(node, m.file)):
+        mutation.note_changes(m, node, changes, Dependence.NONE)
+    if m.is_dry:
+        value = dry_run.as_code(m, node, value)
+    value = mutation.after_reading(m, node, value)
     if m.probing:
         m.values[node] = value
         if isinstance(node, ast.Name):
             return probes.before_flattening(m, value, node)
     return value
+
+
+def _note_pooled(m: Machine, node: ast.expr, shape: Shape, lowest: int) -> None:
+    root, extra = rank_key(shape)
+    if not m.is_dry:
+        m.note("assumed-rank", f"what a module returned is taken to have at least {lowest} axes", node)
+    if isinstance(root, Query):
+        m.found.pooled_inputs[root.source] = lowest - extra
 
 
 def test(m: Machine, node: ast.expr) -> Sym:
@@ -106,7 +130,9 @@ def _call(m: Machine, node: ast.Call) -> Value:
 
 
 def _named(m: Machine, node: ast.NamedExpr) -> Value:
-    assign(m, node.target, m.evaluate(node.value))
+    value = m.evaluate(node.value)
+    mutation.note_sharing(m, node.target, node.value)
+    assign(m, node.target, value)
     return m.locals[node.target.id]
 
 
@@ -181,10 +207,6 @@ def binary(m: Machine, op: ast.operator | ast.cmpop, left: Value, right: Value) 
         m.escape(Seq((left, right)))
         return code or Opaque()
     result = arrays.operator(m.geometry, op, left, right)
-    if isinstance(result, Array) and result.shape and integer(result.shape[-1]) == 1:
-        # A build-time operand counts as a scalar, but against a new axis it is more likely a table.
-        if any(isinstance(operand, Sym) and not names.is_number(m, operand) for operand in (left, right)):
-            result = Array((*result.shape[:-1], Unknown()))
     return with_code(dtypes.typed(result, dtypes.of_operation(op, left, right)), code)
 
 
@@ -208,7 +230,7 @@ def _comparison(m: Machine, op: ast.cmpop, left: Value, right: Value) -> Value:
         return result if name in ("is not", "!=") else negated(result)
     m.escape(Seq(tuple(side for side in (left, right) if isinstance(side, Sym))))
     sides = [as_sequence(left), as_sequence(right)]
-    if name in ("==", "!=") and all(isinstance(side, Seq) for side in sides):
+    if name in ("==", "!=") and all(isinstance(side, Seq) for side in sides) and not m.is_dry:
         if any(isinstance(side, Seq) and code_of(side) is not None and _is_shape(side) for side in sides):
             result = m.geometry.differs(*map(m.geometry.sizes, sides))
             if not (m.probing and isinstance(result, Unknown)):
@@ -264,7 +286,7 @@ def _conditional(m: Machine, node: ast.IfExp) -> Value:
 
 
 def _lambda(m: Machine, node: ast.Lambda) -> Value:
-    return Function(node, m.file, m.frame, m.frame.owner, code=quoted_code(m, node))
+    return closures.closure(m, node, quoted_code(m, node))
 
 
 def _slice(m: Machine, node: ast.Slice) -> Value:

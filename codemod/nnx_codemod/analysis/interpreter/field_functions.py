@@ -9,6 +9,7 @@ from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.flows import UNKNOWN, Held
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import callables
+from nnx_codemod.analysis.interpreter.functions import is_wrapped
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import With
 from nnx_codemod.analysis.symbols import Input, Unknown, Value
@@ -22,7 +23,7 @@ def result_of_last_call(m: Machine, node: ast.Call) -> Value | None:
     given = Seq(tuple(call.arguments.values))
     if callables.holds_modules(m, call.field) or call.arguments.is_open or holds(given, Layer, Function):
         return None
-    functions = [_function(held) for held in callables.field_flow(m, call.field) - {UNKNOWN}]
+    functions = [_function(m, held) for held in callables.field_flow(m, call.field)]
     known = [function for function in functions if function]
     if not known or len(known) < len(functions):
         return None
@@ -43,11 +44,13 @@ def result_of_last_call(m: Machine, node: ast.Call) -> Value | None:
     return result
 
 
-def _function(held: Held) -> Value | None:
+def _function(m: Machine, held: Held) -> Value | None:
     if held.kind == "library" and not held.partials and arrays.function_rule(held.name):
         return Outside(held.name)
     if held.kind == "function" and isinstance(held.node, ast.FunctionDef | ast.Lambda) and held.file:
-        return None if held.partials else Function(held.node, held.file)
+        return (
+            None if held.partials or is_wrapped(m, held.node, held.file) else Function(held.node, held.file)
+        )
     return None
 
 

@@ -6,16 +6,18 @@ import ast
 from dataclasses import replace
 
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.effects import is_generator
+from nnx_codemod.analysis.flows import returned
 from nnx_codemod.analysis.geometry import unknown_shape
-from nnx_codemod.analysis.interpreter import module_api, names, probes
+from nnx_codemod.analysis.interpreter import dry_run, module_api, mutation, names, probes
 from nnx_codemod.analysis.interpreter.branches import join
 from nnx_codemod.analysis.interpreter.quoting import in_reach
-from nnx_codemod.analysis.interpreter.sequences import holds_module_class
+from nnx_codemod.analysis.interpreter.sequences import holds_module_class, unpacked
 from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine
 from nnx_codemod.analysis.lifted_methods import scanned
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Cond, Input, Value
+from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Cond, Input, Op, Value
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
@@ -34,7 +36,9 @@ from nnx_codemod.analysis.values import (
     members,
     options,
 )
-from nnx_codemod.project.file import defaults, parameters
+from nnx_codemod.project.file import File, defaults, parameters
+from nnx_codemod.project.index import Definition
+from nnx_codemod.project.nodes import descendants
 
 _DEEPEST = 40
 #: Decorators that change the shapes a function sees.
@@ -78,6 +82,12 @@ def call_function(
     ):
         if not any(isinstance(value, Function) for value in members(given)) or function.frame is None:
             return Opaque()  # plain Python: `__init__` can make the same call
+    if m.effects_of.keeps_state(node, function.file) and not m.flows.builds_layers(node, function.file):
+        return Opaque()
+    if not matters and is_generator(node):
+        return Opaque()
+    if not matters and is_wrapped(m, node, function.file):
+        return Opaque()
     frames = list(m.frame.chain())
     if len(frames) > _DEEPEST or any(frame.node is node for frame in frames):
         if matters and (function.owner is None or module_api.needs_module(m, node, function.owner)):
@@ -92,7 +102,37 @@ def call_function(
         if m.effects != saved[-1]:
             raise
         m.path, m.frame, m.block, m.levels, m.statement, _ = saved
+        m.found.calls_of[node].discard(call)
         return Opaque()
+
+
+def is_wrapped(m: Machine, node: ast.FunctionDef | ast.Lambda, file: File) -> bool:
+    """Whether a decorator of the project's own may put something else in its place."""
+    callees = (getattr(each, "func", each) for each in getattr(node, "decorator_list", ()))
+    found = (m.index.resolve(callee, file) for callee in callees)
+    return any(isinstance(target, Definition) and not _hands_back(target.node) for target in found)
+
+
+def _hands_back(decorator: ast.AST) -> bool:
+    """Whether it, or the function that it makes, returns its argument or passes calls and results on unchanged."""
+    if not isinstance(decorator, ast.FunctionDef):
+        return False
+    inner = {node.name: node for node in decorator.body if isinstance(node, ast.FunctionDef)}
+    own = {arg.arg for arg in parameters(decorator.args)}
+    assigned = {
+        node.id
+        for node in descendants(decorator)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+    }
+
+    def is_same(result: ast.expr) -> bool:
+        if isinstance(result, ast.Call):
+            passed = [getattr(given, "value", given) for given in (*result.args, *result.keywords)]
+            return all(getattr(given, "id", None) in own - assigned for given in passed)
+        name = getattr(result, "id", "")
+        return _hands_back(inner[name]) if name in inner else name in own - assigned
+
+    return all(map(is_same, returned(decorator)))
 
 
 def enter(m: Machine, function: Function, call: ast.Call | None) -> Frame:
@@ -144,6 +184,11 @@ def _inline(m: Machine, function: Function, arguments: Arguments, call: ast.Call
     for name, value in values.items():
         if isinstance(value, Cond):  # too long to repeat wherever the function reads it
             values[name] = m.define(name, value, generated=True)
+    for name, given in frame.arguments.items():
+        mutation.note_argument(m, (node, name), given)
+        mutation.check_iterator(m, name, given.node, m.file, function.file.scope_in(node))
+        values[name] = dry_run.named(m, values[name], name) if m.is_dry else values[name]
+    unmodel_parameters(m, frame)
     probes.shadow_parameters(m, frame)
     initial, made, effects = dict(values), len(m.found.sites), m.effects
     result = run(m, frame)
@@ -161,6 +206,14 @@ def _inline(m: Machine, function: Function, arguments: Arguments, call: ast.Call
     ):
         m.found.builders.setdefault(node, True)
     return last_axis_only(m, result) if is_mapped else result
+
+
+def unmodel_parameters(m: Machine, frame: Frame) -> None:
+    values = m.path.variables[frame]
+    for name in values:
+        mutation.check_iterator(m, name, None, frame.file, frame.file.scope_in(frame.node))
+    for name in (name for name in values if (frame.node, name) in m.unmodelled):
+        values[name] = mutation.unmodelled_value(m, (frame.node, name), values[name])
 
 
 def _only_builds(m: Machine, result: Value, sites: list[Site]) -> bool:
@@ -193,10 +246,24 @@ def _bound(m: Machine, function: Function, arguments: Arguments) -> dict[str, Ar
     spec = function.node.args
     positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
     named = {*positional, *(arg.arg for arg in spec.kwonlyargs)}
+    free = [name for name in positional[len(arguments.positional) :] if name not in arguments.keywords]
+    has_choice = spec.vararg or arguments.double_starred or not defaults(spec).keys().isdisjoint(free)
+    if len(arguments.starred) == 1 and not has_choice:  # so it has one item for each parameter
+        items = unpacked(m, arguments.starred[0].value, len(free), None)
+        arguments = Arguments((*arguments.positional, *map(Argument, items)), arguments.keywords)
     bound = {name: given for name, given in arguments.bound(positional).items() if name in named}
     if spec.vararg:
         extra = tuple(given.value for given in arguments.positional[len(positional) :])
-        bound[spec.vararg.arg] = Argument(Seq(extra + (Rest(),) * bool(arguments.starred)))
+        codes = [code_of(value) for value in (*extra, *(given.value for given in arguments.starred))]
+        has_code = (
+            m.is_dry
+            and len(arguments.starred) == 1
+            and None not in codes
+            and len(arguments.positional) >= len(positional)
+        )
+        *leading, last = [code for code in codes if code] or [NONE]
+        code = Op("tuple", (*leading, Op("star", (last,)))) if has_code else None
+        bound[spec.vararg.arg] = Argument(code or Seq(extra + (Rest(),) * bool(arguments.starred)))
     if spec.kwarg:
         others = {name: given for name, given in arguments.keywords.items() if name not in named}
         m.entries.update({id(given.value): given for given in others.values()})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from nnx_codemod.analysis.interpreter.branches import decide, facts_of
 from nnx_codemod.analysis.interpreter.state import Home, Machine
 from nnx_codemod.analysis.program import Guard, Loop
@@ -10,8 +12,12 @@ from nnx_codemod.analysis.symbols import Cond, Op, Sym, Unknown, Var, cond, nega
 
 def is_local(m: Machine, sym: Sym, loop: Loop) -> bool:
     """Whether `sym` reads a variable that is assigned in the loop."""
-    homes = (m.homes.get(part) for part in walk(sym) if isinstance(part, Var))
-    return any(home and loop.final in [inner.final for inner in home.loops] for home in homes)
+    return reads_from_loop(m.homes, sym, loop)
+
+
+def reads_from_loop(homes: Mapping[Var, Home], sym: Sym, loop: Loop) -> bool:
+    found = (homes.get(part) for part in walk(sym) if isinstance(part, Var))
+    return any(home and loop.final in [inner.final for inner in home.loops] for home in found)
 
 
 def hoisted(m: Machine, sym: Sym, place: Home) -> Sym:
@@ -32,7 +38,7 @@ def hoisted(m: Machine, sym: Sym, place: Home) -> Sym:
             home = m.homes.get(part) if isinstance(part, Var) else None
             if home is None or not isinstance(part, Var):
                 return None
-            if all(loop.final in loops for loop in home.loops) and _implies(tests, home.tests):
+            if all(loop.final in loops for loop in home.loops) and implies(tests, home.tests):
                 return part
             return (
                 under(tests, part.definition)
@@ -45,7 +51,7 @@ def hoisted(m: Machine, sym: Sym, place: Home) -> Sym:
     return under(place.tests, sym)
 
 
-def _implies(tests: frozenset[Sym], others: frozenset[Sym]) -> bool:
+def implies(tests: frozenset[Sym], others: frozenset[Sym]) -> bool:
     if others <= tests:
         return True
     facts = facts_of(tuple(Guard(test, True) for test in tests))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 
 from nnx_codemod.analysis import arithmetic
+from nnx_codemod.analysis.effects import variable_name
 from nnx_codemod.analysis.interpreter import sequences
 from nnx_codemod.analysis.interpreter.branches import narrowed
-from nnx_codemod.analysis.interpreter.quoting import variable_name
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import Line, Loop
 from nnx_codemod.analysis.symbols import (

@@ -5,20 +5,19 @@ from __future__ import annotations
 import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.interpreter import children, lifts, loops, names, probes
+from nnx_codemod.analysis.interpreter import children, dry_run, lifts, loops, names, probes
 from nnx_codemod.analysis.interpreter.branches import given_facts
 from nnx_codemod.analysis.interpreter.carries import Changes
-from nnx_codemod.analysis.interpreter.cell_widths import take_axis_for_last
 from nnx_codemod.analysis.interpreter.homes import hoisted
 from nnx_codemod.analysis.interpreter.quoting import in_reach
 from nnx_codemod.analysis.interpreter.sequences import width_of, with_width
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.interpreter.zero_carries import before_first_call
 from nnx_codemod.analysis.site import Site, Source, Use
 from nnx_codemod.analysis.symbols import Input, Library, Op, Query, Unknown, Value, call, text, walk
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
-    Array,
     Layer,
     Map,
     Opaque,
@@ -36,6 +35,8 @@ def call_layer(
 ) -> Value:
     site = layer.site
     m.effects += 1
+    if m.in_setup and m.cls.framework == "nnx":
+        return Opaque()  # a dry run, which the method shows again
     if m.in_setup:
         m.refuse("unusual-code", "it calls a layer in `setup`", node)
     if method == "with_fields" and m.cls.framework == "nnx":
@@ -44,25 +45,34 @@ def call_layer(
         return _with_other_weights(m, layer, arguments, node)
     if method in MODULE_API:
         m.refuse("module-api", f"it calls `{method}` on a child", node)
+    if not layer.path and site.summary and site.summary.sizes and not site.summary.methods:
+        site.wrap(
+            "unknown-size", "its converted form cannot be read, so the sizes for this call are not known"
+        )
     if layer.path or (site.summary and method not in site.summary.methods):
         m.escape(Seq(tuple(arguments.values)))
         return Opaque()
     is_edited = is_direct and m.file.parent(node) is not None
     use = Use(m.entry, method, m.path.guards, m.levels, m.frame, node if is_edited else None, arguments)
     use.in_reach = in_reach(m, site.passable)
-    _build_here(m, site)
+    if m.is_dry:
+        arguments = dry_run.named_arguments(m, site, arguments)
+    else:
+        _build_here(m, site)
     site.uses.append(use)
     arguments = probes.measured_arguments(m, arguments, _takes_array(site, method))
     if site.lifts:
         result = lifts.call_lifted(m, site, use, arguments, lambda inner: _call(m, site, use, inner, node))
     else:
         result = _call(m, site, use, arguments, node)
-    if m.probing and not site.lifts and isinstance(result, Array | Opaque) and arguments.values:
-        if isinstance(first := arguments.values[0], Array) or first in m.geometry.arrays:
-            m.geometry.note_origin(m.geometry.of(result), m.geometry.of(first))
     use.sizes = {name: given_facts(m.path.facts, size) for name, size in use.sizes.items()}
     current = {level.loop.final for level in m.levels if level.loop}
-    if any(level.loop and level.loop.final not in current for level in site.levels):
+    is_some_item = any(level.loop and level.loop.final not in current for level in site.levels)
+    if m.is_dry and method == "initialize_carry" and (carry := before_first_call(site, arguments)):
+        return carry
+    if m.is_dry:
+        return Opaque() if is_some_item else dry_run.call_layer(m, site, use, arguments, result)
+    if is_some_item:
         return map_sizes(
             result, lambda size: hoisted(m, size, m.home)
         )  # some item of a list, not this iteration's
@@ -148,8 +158,6 @@ def _call_flax_layer(
         m.escape(Seq((*arguments.values, *site.arguments.values)))
     if rule.linen == "Embed" and use.method == "__call__":
         m.found.integral.update(value for value in inputs.values() if isinstance(value, Input))
-    if "carry" in inputs:
-        take_axis_for_last(m, site, inputs.get("inputs"))
     layer_call = LayerCall(
         m.geometry,
         {name: Unknown() for name in (site.factory.bound if site.factory else ())} | site.values,
@@ -158,6 +166,7 @@ def _call_flax_layer(
         lambda function, values, **keywords: m.apply(function, Arguments.of(values, **keywords), node),
         lambda value: names.may_be_none(m, value),
         lambda value: names.is_number(m, value),
+        lambda value: names.defaults_to_zero(m, value),
     )
     if any(field not in layer_call.fields for field in rule.required):
         m.refuse("unusual-code", f"`{rule.linen}` is not given `{rule.required[0]}`", site.node)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from nnx_codemod.analysis.effects import PLAIN_LIBRARIES
 from nnx_codemod.analysis.interpreter import (
     callables,
     construction,
@@ -17,7 +18,6 @@ from nnx_codemod.analysis.interpreter import (
 )
 from nnx_codemod.analysis.interpreter.branches import narrowed
 from nnx_codemod.analysis.interpreter.builtins import BUILT_INS
-from nnx_codemod.analysis.interpreter.names import PLAIN_LIBRARIES
 from nnx_codemod.analysis.interpreter.raw_vmap import handing_over_modules
 from nnx_codemod.analysis.interpreter.sequences import spread
 from nnx_codemod.analysis.interpreter.state import Machine
@@ -37,6 +37,8 @@ from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
     Function,
+    Impossible,
+    Missing,
     Opaque,
     Outside,
     Partial,
@@ -47,7 +49,14 @@ from nnx_codemod.analysis.values import (
 )
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import Call
-from nnx_codemod.rules.linen_names import LIFTED_CONTROL_FLOW, LIFTS, PARTITIONING, SCOPE_BOUND, linen_name
+from nnx_codemod.rules.linen_names import (
+    LIFTED_CONTROL_FLOW,
+    LIFTS,
+    NEEDS_SCOPE,
+    PARTITIONING,
+    SCOPE_BOUND,
+    linen_name,
+)
 
 _SAME_SHAPES = frozenset(
     {"jax.jit", "jax.checkpoint", "jax.remat", "jax.named_call", "flax.nnx.remat", "flax.nnx.custom_vjp"}
@@ -74,6 +83,9 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         return result
     if short in PARTITIONING:
         return _partitioned(m, short, arguments, node)
+    if NEEDS_SCOPE.fullmatch(short) and _has_other_callees(m, node):
+        if not (values and sequences.holds_module_class(m, values[0])):  # the call can be written in one way
+            m.refuse("linen-transform", f"the same call is `nn.{short}` in only some cases", node)
     if name in ("flax.nnx.cond", "flax.nnx.switch"):
         return lifted_control.read_back(m, name, arguments, node)
     if short in LIFTED_CONTROL_FLOW:
@@ -102,6 +114,11 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
     if name.partition(".")[0] not in PLAIN_LIBRARIES and "." in name:
         return callables.call_foreign(m, function, arguments, node)
     return follow_callbacks(m, arguments, node)
+
+
+def _has_other_callees(m: Machine, node: ast.Call) -> bool:
+    callees = (each for each in m.found.callees.get(node, ()) if not isinstance(each, Impossible | Missing))
+    return len({getattr(each, "name", id(each)) for each in callees}) > 1
 
 
 def follow_callbacks(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
@@ -145,6 +162,9 @@ def call_transformed(m: Machine, function: Transformed, arguments: Arguments, no
         result = m.apply(function.target, rows, node)
     if any(not site.twin for site in m.found.sites[made:]):
         m.refuse("unusual-code", "it builds layers under `jax.vmap`", node)
+    if m.is_dry:
+        lengths = [lifts.length_of(m, given.value, Const(0)) for given in arguments.positional[:1]]
+        return lifts.stacked(m, result, 0, *lengths) if not function.options else Opaque()
     return functions.last_axis_only(m, result) if is_leading else Opaque()
 
 
@@ -181,7 +201,7 @@ def _runtime(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Val
     )
     if name == "nnx_runtime.NNXToLinen":
         return m.apply(first, rest, node, is_direct=True)
-    return first if name == "nnx_runtime.NNXToLinen.of" else None
+    return first if name in ("nnx_runtime.NNXToLinen.of", "nnx_runtime.unboxed") else None
 
 
 def _partitioned(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Value:
@@ -197,7 +217,7 @@ def _partitioned(m: Machine, name: str, arguments: Arguments, node: ast.Call) ->
         )
     kind = {"linen_meta_type": Const("logical")} if "logical" in name else {}
     code = call(PARTITIONED, function, axes, **extra, eager_sharding=FALSE, **kind)
-    if m.frame.is_editable:
+    if m.frame.is_editable and not _has_other_callees(m, node):
         m.rewrite(node, _code_in_method(node, code))
     return code
 

@@ -54,6 +54,8 @@ def _literal(m: Machine, node: ast.expr | None, file: File) -> Any:
 
 def _unchanged_default(m: Machine, name: str) -> Any:
     classes, positional = m.flows.classes, m.cls.positional_fields
+    if m.flows.gets_unknown_keywords(m.cls, name):
+        raise ValueError("the project may set it")
     for file in classes.files.values():
         for call in file.calls:
             is_library = m.index.external_name(call.func, file).startswith("flax.")

@@ -110,7 +110,7 @@ def _map(body: Body, lift: Transformed, operands: list[Value]) -> tuple[Value, d
     if settings is None or settings.get("variable_carry"):
         body.refuse("carries variables, or has options that are not written out")
     is_stacked = settings.get("variable_axes", {}).get("params") is not None
-    carry, mapped = [same_shapes(value) for value in operands[:is_scan]], operands[is_scan:]
+    carry, mapped = [v if m.is_dry else same_shapes(v) for v in operands[:is_scan]], operands[is_scan:]
     axes = _in_axes(body, lift, mapped)
     in_axes = [axis for axis, _ in axes]
     positions, steps = _steps(m, mapped, in_axes)
@@ -118,9 +118,10 @@ def _map(body: Body, lift: Transformed, operands: list[Value]) -> tuple[Value, d
     result = body.run(lift.target, [*carry, *steps], may_build=not is_stacked)
     body.require_plain_layers()
     options: dict[str, Sym] = {}
+    lengths = (lifts.length_of(m, v, p) for v, p in zip(mapped, positions) if p and constant(v) != NONE)
+    length = next(filter(None, lengths), None)
     if is_stacked:
-        lengths = (lifts.length_of(m, v, p) for v, p in zip(mapped, positions) if p and constant(v) != NONE)
-        _stack(body, lift, settings, earlier, next(filter(None, lengths), None))
+        _stack(body, lift, settings, earlier, length)
         module: Sym = Const(0)
         if "metadata_params" in lift.options:
             options["transform_metadata"] = _source(lift.options["metadata_params"])
@@ -135,7 +136,7 @@ def _map(body: Body, lift: Transformed, operands: list[Value]) -> tuple[Value, d
     elif out_axes:
         options["out_axes"] = _source(out_axes)
     out_axis = out_axes.value if out_axes else Const(0)
-    return _gathered(m, result, carry, out_axis, zip(in_axes, positions)), options
+    return _gathered(m, result, carry, out_axis, zip(in_axes, positions), length), options
 
 
 def _in_axes(body: Body, lift: Transformed, mapped: list[Value]) -> list[tuple[Value, Sym]]:
@@ -187,15 +188,16 @@ def _gathered(
     carry: list[Value],
     out_axis: Value,
     inputs: Iterable[tuple[Value, Const | None]],
+    length: Sym | None = None,
 ) -> Value:
     """`inputs` are the axes of the arguments, with their positions."""
     result = unpacked(m, result, 2, None)[1] if carry else result
     axis = integer(out_axis)
     if axis is None and any(given == out_axis and at and at.value != -1 for given, at in inputs):
-        outputs = functions.last_axis_only(m, result)
+        outputs = functions.last_axis_only(m, same_shapes(result))
     else:
-        outputs = lifts.stacked(m, result, axis)
-    return Seq((carry[0], outputs)) if carry else outputs
+        outputs = lifts.stacked(m, result, axis, length)
+    return Seq((lifts.shapes_of(carry[0]), outputs)) if carry else outputs
 
 
 def _share(body: Body, settings: dict[str, Any]) -> Sym:

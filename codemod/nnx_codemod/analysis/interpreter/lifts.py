@@ -5,14 +5,29 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from nnx_codemod.analysis.availability import dependence
 from nnx_codemod.analysis.geometry import rank
-from nnx_codemod.analysis.interpreter import functions
+from nnx_codemod.analysis.interpreter import dry_run, functions
 from nnx_codemod.analysis.interpreter.carries import changes_in
+from nnx_codemod.analysis.interpreter.quoting import needing
 from nnx_codemod.analysis.interpreter.sequences import unpacked
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
 from nnx_codemod.analysis.lifted_methods import ScannedMethod
-from nnx_codemod.analysis.site import Site, Use
-from nnx_codemod.analysis.symbols import NONE, Const, Input, Sym, Unknown, Value, constant, integer
+from nnx_codemod.analysis.site import Guessed, Site, Use
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    Axis,
+    Const,
+    Input,
+    Library,
+    Sym,
+    Unknown,
+    Value,
+    call,
+    constant,
+    integer,
+    text,
+)
 from nnx_codemod.analysis.values import (
     Argument,
     Arguments,
@@ -22,7 +37,9 @@ from nnx_codemod.analysis.values import (
     Seq,
     Transformed,
     as_sequence,
+    code_of,
 )
+from nnx_codemod.rules.arrays.elementwise import same_shapes
 
 REMAT = ("flax.linen.remat", "flax.linen.checkpoint")
 SCAN, VMAP = "flax.linen.scan", "flax.linen.vmap"
@@ -93,7 +110,7 @@ def run_scanned(m: Machine, frame: Frame, scan: ScannedMethod) -> Value:
     result = functions.run(m, frame)
     is_pair = isinstance(result, Seq) and result.is_fixed and len(result.items) == 2
     outputs = result.items[1] if isinstance(result, Seq) and is_pair else Opaque()
-    return Seq((initial, stacked(m, outputs, scan.out_axis)))
+    return Seq((shapes_of(initial), stacked(m, outputs, scan.out_axis)))
 
 
 def _unpacked_names(method: ast.FunctionDef, name: str) -> list[str]:
@@ -110,6 +127,8 @@ def length_of(m: Machine, value: Value, axis: Value) -> Sym | None:
     position = integer(axis)
     if position is None:
         return None
+    if m.is_dry and (code := code_of(value)):
+        return Axis(text(call(Library("jax.tree.leaves"), code), "[0].shape"), position)
     return m.geometry.dim(m.geometry.of(value), position) if isinstance(value, Array | Input) else Unknown()
 
 
@@ -119,13 +138,37 @@ def one_step(m: Machine, value: Value, axis: Value) -> Value:
         return value
     if isinstance(value, Seq) and value.is_fixed:
         return Seq(tuple(one_step(m, item, axis) for item in value.items), value.kind)
+    if m.is_dry and isinstance(value, Sym):
+        return dry_run.one_step(value, position)
     if not isinstance(value, Array | Input):
         return Opaque()
-    exposed = m.geometry.expose(m.geometry.of(value), position, assume_inner=position in (0, 1))
-    return Array(exposed[0][: exposed[1]] + exposed[0][exposed[1] + 1 :]) if exposed else Opaque()
+    shape = m.geometry.of(value)
+    if position == 0:
+        return Array(m.geometry.slice(shape, 1, None))
+    found = m.geometry.locate_pooled(shape, [position])
+    return Array(found[0][: found[1][0]] + found[0][found[1][0] + 1 :]) if found else Opaque()
 
 
-def stacked(m: Machine, value: Value, axis: int | None) -> Value:
-    if isinstance(value, Array) and axis is not None and 0 <= axis < (rank(value.shape) or 0):
-        return Array((*value.shape[:axis], Unknown(), *value.shape[axis:]))
-    return functions.last_axis_only(m, value) if axis in (0, 1) else Opaque()
+def shapes_of(value: Value) -> Value:
+    """A dry run takes one step, which shows the shapes of what all steps give, and not the values."""
+    if isinstance(value, Seq) and value.is_fixed:
+        return Seq(tuple(map(shapes_of, value.items)), value.kind)
+    is_example = isinstance(value, Sym) and dependence(value)
+    return needing(value, Guessed()) if isinstance(value, Sym) and is_example else same_shapes(value)
+
+
+def stacked(m: Machine, value: Value, axis: int | None, length: Sym | None = None) -> Value:
+    """The results of all steps, along a new axis."""
+    if isinstance(value, Seq) and value.is_fixed:
+        return Seq(tuple(stacked(m, item, axis, length) for item in value.items), value.kind)
+    if constant(value) == NONE:
+        return value
+    if isinstance(value, Sym) and dependence(value) and length and axis is not None:
+        stack = text("lambda leaf: ", Library("jax.numpy.stack"), "([leaf] * ", length, f", axis={axis})")
+        return shapes_of(call(Library("jax.tree.map"), stack, value))
+    if not isinstance(value, Array | Input) or axis is None or axis < 0:
+        return Opaque()
+    shape = m.geometry.of(value)
+    if axis == 0 or rank(shape) is not None:
+        return Array((*shape[:axis], Unknown(), *shape[axis:]))
+    return functions.last_axis_only(m, value) if m.geometry.lowest_rank(shape) > axis else Opaque()

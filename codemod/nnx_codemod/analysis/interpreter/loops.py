@@ -7,22 +7,27 @@ so that each layer is built knowing the size that the previous one gives.
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from nnx_codemod.analysis.availability import is_call_time
-from nnx_codemod.analysis.interpreter import module_api, sequences
-from nnx_codemod.analysis.interpreter.assignment import assign, change_list, mutate, stored_code
+from nnx_codemod.analysis.availability import dependence, is_call_time
+from nnx_codemod.analysis.effects import variable_name
+from nnx_codemod.analysis.interpreter import closures, module_api, mutation, sequences
+from nnx_codemod.analysis.interpreter.assignment import assign, change_list, mutate
 from nnx_codemod.analysis.interpreter.branches import branch, narrowed
 from nnx_codemod.analysis.interpreter.carries import Carries, Changes, changes_in
+from nnx_codemod.analysis.interpreter.homes import implies
 from nnx_codemod.analysis.interpreter.iterables import BOUND, count_of, element, loop_to_fuse, sources_of
-from nnx_codemod.analysis.interpreter.quoting import quoted_code, spliced, variable_name
+from nnx_codemod.analysis.interpreter.quoting import quoted_code, spliced
 from nnx_codemod.analysis.interpreter.state import RESULT, Home, Machine
-from nnx_codemod.analysis.program import Guard, Line, Loop
+from nnx_codemod.analysis.program import Guard, If, Line, Loop
 from nnx_codemod.analysis.site import Level
 from nnx_codemod.analysis.symbols import (
     FALSE,
     Const,
+    Dependence,
+    Example,
     Input,
     Op,
     Span,
@@ -32,6 +37,7 @@ from nnx_codemod.analysis.symbols import (
     Var,
     call,
     constant,
+    negated,
     text,
 )
 from nnx_codemod.analysis.values import (
@@ -47,6 +53,7 @@ from nnx_codemod.analysis.values import (
     as_sequence,
     code_of,
     holds,
+    stored_code,
     with_code,
 )
 from nnx_codemod.project.index import Definition, External
@@ -91,9 +98,10 @@ def run_verbatim(m: Machine, node: ast.stmt) -> bool:
     old = {name: code_of(held) for name in variables if (held := m.lookup(name)) is not None}
     updates = tuple((variables[name], held) for name, held in old.items() if held is not None)
     new = tuple(var for name, var in variables.items() if name not in old)
+    level = max(map(dependence, (code, *old.values()))) if m.is_dry else Dependence.NONE
     m.emit(Line(code, new, updates, is_verbatim=True, keep=m.frame.keeps, origin=m.origin))
     for name, var in variables.items():
-        (m.attributes if name.startswith("self.") else m.locals)[name] = var
+        (m.attributes if name.startswith("self.") else m.locals)[name] = Example(var, level) if level else var
     m.effects += any(name.startswith("self.") for name in variables)
     return True
 
@@ -107,7 +115,9 @@ def for_statement(m: Machine, node: ast.For) -> None:
             assign(m, node.target, item)
         m.execute(node.body)
 
-    iterate(m, node, node.target, _iterable(m, node.iter), body, changes_in([*node.body]))
+    iterable = _iterable(m, node.iter)
+    mutation.note_sharing(m, node.target, ast.Subscript(node.iter, node.target, ast.Load()))
+    iterate(m, node, node.target, iterable, body, changes_in([*node.body]))
     m.execute(node.orelse)
 
 
@@ -130,6 +140,10 @@ def while_statement(m: Machine, node: ast.While) -> None:
 
 
 def comprehension(m: Machine, node: ast.ListComp | ast.GeneratorExp | ast.DictComp) -> Value:
+    if isinstance(node, ast.GeneratorExp) and closures.is_run_late(m, node):
+        if may_build(m, node) and m.flows.builds_layers(node, m.file):
+            m.refuse("unusual-code", "a generator builds layers after its variables have changed", node)
+        return Opaque()
     if not may_build(m, node) and (code := quoted_code(m, node)):
         return code
     name, is_dict = f"<items {node.lineno}:{node.col_offset}>", isinstance(node, ast.DictComp)
@@ -167,7 +181,9 @@ def comprehension(m: Machine, node: ast.ListComp | ast.GeneratorExp | ast.DictCo
                     assign(m, first.target, item)
                 generate(generators[1:], first.ifs)
 
-            iterate(m, first, first.target, _iterable(m, first.iter), body, Changes(set(), {name}, set()))
+            iterable = _iterable(m, first.iter)
+            mutation.note_sharing(m, first.target, ast.Subscript(first.iter, first.target, ast.Load()))
+            iterate(m, first, first.target, iterable, body, Changes(set(), {name}, set()))
         else:
             add()
 
@@ -238,7 +254,11 @@ def _run(m: Machine, level: Level, body: Callable[[], None], changes: Changes, *
     m.levels += (level,)
     if not is_exact:
         m.path.guards += (Guard(Unknown(), False),)
-    with m.inside(level.loop.body):
+    body_block = level.loop.body
+    if m.is_dry and not is_exact:  # `__init__` has no way to leave the loop where the method does
+        body_block.add(unknown := If(Unknown("its loop may end early")))
+        body_block = unknown.then
+    with m.inside(body_block):
         body()
     m.levels = m.levels[:-1]
     if m.locals.pop(RESULT, None) is not None:  # returned from inside the loop
@@ -305,7 +325,9 @@ def _repeat(
             loop.index = variables[counter]
 
     def run(loop: Loop) -> None:
-        m.locals.update({var.name: var for var in variables.values()})
+        level = dependence(code) if m.is_dry else Dependence.NONE
+        for var in variables.values():
+            m.locals[var.name] = Example(var, level) if level and var is not loop.index else var
         body(BOUND)
 
     _new_loop(m, node, loop, run, replace(changes, assigned=changes.assigned | {part.id for part in names}))
@@ -331,6 +353,10 @@ def _count_off(
 def _fuse(
     m: Machine, node: ast.AST, loop: Loop, body: Callable[[], None], changes: Changes, regular: bool = True
 ) -> None:
+    if m.is_dry and not implies(m.homes[loop.index].tests, m.home.tests):
+        m.refuse(
+            "unknown-size", "only some calls go through the layers of this loop", getattr(node, "iter", node)
+        )
     keeps, m.frame.keeps = m.frame.keeps, False
     _run(m, Level(loop, loop.index, node, m.frame, len(m.path.guards), regular), body, changes, is_exact=True)
     m.frame.keeps = keeps
@@ -389,7 +415,17 @@ def _walk_segments(
             elif isinstance(first, Each) and isinstance(first.guard, Unknown):
                 _new_loop(m, node, Loop(Unknown()), lambda _, e=first: visit((e.item,)), changes, is_exact=False)  # type: ignore[misc]
             elif isinstance(first, Each):
-                branch(m, first.guard or Const(True), lambda each=first: visit((each.item,)), lambda: None)  # type: ignore[misc]
+                test = first.guard or Const(True)
+                following = (
+                    each
+                    for each in items[position : position + 1]
+                    if isinstance(each, Each) and not each.loop
+                )
+                others = [each.item for each in following if each.guard == negated(test)]
+                position += len(others)
+                branch(
+                    m, test, functools.partial(visit, (first.item,)), functools.partial(visit, tuple(others))
+                )
             elif isinstance(first, Rest | Span):
                 _new_loop(m, node, Loop(Unknown()), lambda _: visit((Opaque(),)), changes, is_exact=False)
             else:

@@ -8,21 +8,21 @@ from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.effects import variable_name
 from nnx_codemod.analysis.geometry import unknown_shape
-from nnx_codemod.analysis.interpreter import construction, variable_access
-from nnx_codemod.analysis.interpreter.quoting import (
-    argument,
-    key_for_initializer,
-    quoted_code,
-    variable_name,
-)
+from nnx_codemod.analysis.interpreter import construction, dry_run, variable_access
+from nnx_codemod.analysis.interpreter.quoting import argument, key_for_initializer, quoted_code, stream
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.symbols import (
     LOOSE,
     NONE,
+    RNGS,
     Cond,
     Const,
+    Dependence,
+    DuringInit,
+    Example,
     Field,
     Input,
     Library,
@@ -268,7 +268,8 @@ def _make_rng(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
         m.refuse("module-api", "`setup` draws a key, which Linen does anew for every call", node)
     m.found.members[Member("stream", key)] = None
     m.rewrite(node, call(Member("stream", key)))
-    return Opaque()
+    drawn = call(stream(code if isinstance(code, Field) else key[1]))
+    return dry_run.named(m, Example(drawn, Dependence.VALUE), "key") if m.is_dry else Opaque()
 
 
 def method_as_value(m: Machine, name: str, node: ast.expr) -> Value:
@@ -293,7 +294,9 @@ def _flag(name: str) -> Callable[[Machine, Arguments, ast.Call], Value]:
             m.refuse("module-api", f"`setup` asks `{name}`", node)
         m.found.members[Member("flag", (name, *subject))] = None
         m.rewrite(node, Member("flag", (name, *subject)))
-        return Unknown()
+        if name != "has_rng":
+            return DuringInit(subject != ["intermediates"])
+        return Example(Op("in", (Const(subject[0]), RNGS)), Dependence.VALUE) if m.is_dry else Unknown()
 
     return handler
 

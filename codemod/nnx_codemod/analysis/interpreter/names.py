@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 import re
-import sys
 from dataclasses import replace
 
 from nnx_codemod.analysis.geometry import is_integer
+from nnx_codemod.analysis.interpreter import closures
 from nnx_codemod.analysis.interpreter.branches import narrowed
 from nnx_codemod.analysis.interpreter.quoting import quoted_code
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
@@ -21,6 +21,7 @@ from nnx_codemod.analysis.symbols import (
     Input,
     Library,
     Op,
+    Query,
     Sym,
     Text,
     Value,
@@ -41,12 +42,7 @@ from nnx_codemod.project.index import Binding, Definition, External, Package, Ta
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import RENAMED, linen_name
 
-#: Libraries whose functions and objects are known not to build Linen modules.
-PLAIN_LIBRARIES = frozenset(
-    "jax numpy scipy einops optax chex distrax tensorflow_probability absl ml_collections jaxtyping opt_einsum "
-    "typing_extensions rlax jraph gin flax more_itertools sympy tensorflow torch h5py tree loguru numpyro".split()
-) | frozenset(sys.stdlib_module_names)
-
+_NUMBER_CODE = re.compile(r"math\.|(int|float|len|round)\(|(jax\.numpy|np|numpy)\.(pi|e|inf|nan)$")
 _SIZE_WORDS = re.compile(
     r"(dim|size|features|width|channels|heads|units|depth|classes|scale|eps|epsilon|rate)$|^(d|n|num)_"
 )
@@ -55,7 +51,7 @@ _SIZE_WORDS = re.compile(
 def name(m: Machine, node: ast.Name) -> Value:
     value = m.lookup(node.id)
     if value is not None and not is_imported(m, node):
-        return narrowed(m, value)
+        return closures.as_of_now(m, narrowed(m, value))
     bindings = m.file.scope_of(node).lookup(node.id)
     scope = bindings[0].scope.node if bindings else m.file.tree
     if value is None and not isinstance(scope, ast.Module) and scope not in m.file.ancestors(m.cls.node):
@@ -165,13 +161,32 @@ def is_number(m: Machine, value: Value) -> bool:
         return isinstance(sym.value, int | float)
     if isinstance(sym, Cond):
         return is_number(m, sym.then) or is_number(m, sym.otherwise)
-    if isinstance(sym, Op) and sym.name in ("+", "*", "/", "**", "or", "-", "neg"):
+    if isinstance(sym, Op) and sym.name in ("+", "*", "/", "**", "or", "-", "neg", "//", "%"):
         return all(is_number(m, arg) for arg in sym.args)
+    if isinstance(sym, Global):
+        return is_integer(sym) or _is_literal_number(m, sym)
+    if isinstance(sym, Library | Text) and _NUMBER_CODE.match(_spelling(sym)):
+        return True
+    if isinstance(sym, Query) and sym.kind == "value":
+        return True
     if isinstance(sym, Field):
         return set(re.findall(r"\w+", annotation_of(m, sym))) - {"Optional", "None"} in ({"int"}, {"float"})
     if isinstance(sym, Text) and isinstance(last := sym.pieces[-1], str) and last.startswith("."):
         return bool(_SIZE_WORDS.search(last[1:]))
     return is_integer(sym)
+
+
+def _is_literal_number(m: Machine, name: Global) -> bool:
+    value = getattr(m.index.resolve_name(name.name, name.file.scope), "value", None)
+    parts = descendants(value) if isinstance(value, ast.expr) else []
+    return bool(parts) and all(isinstance(part, ast.Constant | ast.BinOp | ast.UnaryOp) for part in parts)
+
+
+def _spelling(sym: Sym) -> str:
+    """The start of some code, as far as it is a dotted name."""
+    if isinstance(sym, Text):
+        return "".join(piece if isinstance(piece, str) else _spelling(piece) for piece in sym.pieces[:3])
+    return sym.name if isinstance(sym, Library | Global) else "?"
 
 
 def may_be_none(m: Machine, value: Value) -> bool:
@@ -186,6 +201,12 @@ def may_be_none(m: Machine, value: Value) -> bool:
     return sym == NONE or (
         isinstance(sym, Cond) and (may_be_none(m, sym.then) or may_be_none(m, sym.otherwise))
     )
+
+
+def defaults_to_zero(m: Machine, value: Value) -> bool:
+    sym = definition_of(value) if isinstance(value, Sym) else value
+    spec = m.cls.fields.get(sym.name) if isinstance(sym, Field) else None
+    return spec is not None and isinstance(spec.default, ast.Constant) and spec.default.value == 0
 
 
 def default_code(m: Machine, node: ast.expr, file: File) -> Sym | None:

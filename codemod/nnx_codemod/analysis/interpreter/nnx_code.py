@@ -25,6 +25,7 @@ from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.recurrent import OWN_CELL_RNN
 
 _RULES = {rule.twin: rule for rule in reversed(LAYERS.values())} | {OWN_CELL_RNN: LAYERS["RNN"]}
+_RULES |= {rule.exact_twin: rule for rule in LAYERS.values() if rule.exact_twin}
 
 
 def call_nnx(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Value | None:
@@ -34,6 +35,8 @@ def call_nnx(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Val
     if name.startswith("nnx_runtime.LinenToNNX") and values:
         if isinstance(values[0], Layer):
             values[0].site.wrap("child-is-linen", "an earlier run left it so")
+        return values[0]
+    if name in ("flax.nnx.clone", "flax.nnx.with_attributes") and values:
         return values[0]
     if name in ("jax.eval_shape", "flax.nnx.eval_shape"):
         return Opaque()  # the methods show the same step

@@ -6,6 +6,9 @@ import ast
 import itertools
 from collections.abc import Iterable, Mapping
 
+from nnx_codemod.analysis.availability import dependence
+from nnx_codemod.analysis.effects import Change, root_name, variable_name
+from nnx_codemod.analysis.interpreter import mutation
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.symbols import (
     ATOM,
@@ -13,6 +16,7 @@ from nnx_codemod.analysis.symbols import (
     RNGS,
     SELF,
     Const,
+    Dependence,
     Field,
     Op,
     Sym,
@@ -26,6 +30,7 @@ from nnx_codemod.analysis.values import Argument, code_of
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.project.file import SCOPES, File
 from nnx_codemod.project.nodes import child_nodes, descendants
+from nnx_codemod.rules.linen_names import stored_name
 
 _STREAM_METHODS = frozenset(
     "normal uniform bits choice fork split items bernoulli gumbel beta gamma t".split()
@@ -42,7 +47,10 @@ def spliced(file: File, node: ast.AST, holes: Iterable[tuple[ast.AST, Sym]]) -> 
     for (start, stop), sym in sorted(
         ((file.span(hole), sym) for hole, sym in holes), key=lambda pair: pair[0]
     ):
-        pieces += [file.text[position:start], sym]
+        is_bracketed = (
+            file.text[start] == "(" and stop == end and isinstance(node, ast.Call)
+        )  # `f(a for a in b)`
+        pieces += [file.text[position:start], text("(", sym, ")") if is_bracketed else sym]
         position = stop
     pieces.append(file.text[position:end])
     if isinstance(node, ast.stmt):
@@ -89,6 +97,26 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
 
     `stored` gives the variables for names that the code assigns.
     """
+    code = _quoted(m, node, stored)
+    changes = [c for c in m.effects_of.within(node, m.file) if _is_unfollowed(m, c.target, stored or {})]
+    # A variable that the code binds may be anything that it mentions, or a part of that.
+    parts = [part for part in descendants(node) if isinstance(part, ast.Name)]
+    bound = {part.id for part in parts if isinstance(part.ctx, ast.Store)}
+    if any(
+        c.is_seen and m.effects_of.shared_names(c.target, m.file) & bound
+        for c in m.effects_of.within(node, m.file)
+    ):
+        changes += (Change(part) for part in parts if part.id not in bound)
+    mutation.note_changes(m, node, changes, dependence(code) if m.is_dry else Dependence.NONE)
+    return code
+
+
+def _is_unfollowed(m: Machine, target: ast.expr, stored: Mapping[str, Sym]) -> bool:
+    name = root_name(target)
+    return name not in stored or mutation.is_shared(m, name or "")
+
+
+def _quoted(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None) -> Sym | None:
     holes: list[tuple[ast.AST, Sym]] = []
     pending: list[ast.AST] = [node]
     inner = {
@@ -98,7 +126,11 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
     }
 
     def unhide(part: Sym) -> Sym | None:
-        return Text((SELF, f".{part.name}")) if isinstance(part, Field) and part.name in inner else None
+        return (
+            Text((SELF, f".{stored_name(part.name)}"))
+            if isinstance(part, Field) and part.name in inner
+            else None
+        )
 
     while pending:
         part = pending.pop()
@@ -114,6 +146,12 @@ def quoted_code(m: Machine, node: ast.AST, stored: Mapping[str, Sym] | None = No
         name = ast.unparse(part) if root.id == "self" else root.id
         if stored and name in stored:
             holes.append((part if root.id == "self" else root, stored[name]))
+        elif (
+            m.volatile
+            and mutation.identity(m, root.id) in m.unmodelled
+            and (code := code_of(m.evaluate(root)))
+        ):
+            holes.append((root, code))  # its parts are read when this code runs
         elif (code := code_of(m.evaluate(part))) is not None:
             holes.append((part, rewrite(code, unhide)))
         else:
@@ -200,10 +238,3 @@ def in_reach(m: Machine, arguments: Mapping[str, Argument]) -> frozenset[str]:
 def needing(code: Sym, *earlier: Sym) -> Sym:
     """`code`, which reads these variables without naming them."""
     return Text((code, Op("needs", earlier))) if earlier else code
-
-
-def variable_name(node: ast.expr) -> str | None:
-    """`x` or `self.x`."""
-    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
-        return f"self.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else None

@@ -4,20 +4,57 @@ from __future__ import annotations
 
 import ast
 import re
+from typing import Any
 
 from nnx_codemod.analysis import post_init
+from nnx_codemod.analysis.availability import dependence
 from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.eligibility import is_functional
 from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.interpreter import calls, expressions, functions, lifts, probes, statements
+from nnx_codemod.analysis.interpreter import (
+    calls,
+    construction,
+    dry_run,
+    expressions,
+    functions,
+    lifts,
+    names,
+    probes,
+    statements,
+)
+from nnx_codemod.analysis.interpreter.mutation import check_given_objects
 from nnx_codemod.analysis.interpreter.shared_parameters import SameSizes, share_parameters
-from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine
+from nnx_codemod.analysis.interpreter.state import Context, FoundFactory, Machine, Unmodelled, VariableId
 from nnx_codemod.analysis.lifted_methods import scanned
 from nnx_codemod.analysis.problems import Unsupported, quoted
 from nnx_codemod.analysis.program import Line
 from nnx_codemod.analysis.stored_data import declared_sizes
-from nnx_codemod.analysis.symbols import NONE, RNGS, SELF, Const, Field, Input, Query, Sym, Value, Var, text
-from nnx_codemod.analysis.values import Arguments, Function, Opaque, Rest, Self, Seq, as_sequence
+from nnx_codemod.analysis.symbols import (
+    NONE,
+    RNGS,
+    SELF,
+    Const,
+    Dependence,
+    Example,
+    Field,
+    Input,
+    Query,
+    Sym,
+    Value,
+    Var,
+    text,
+)
+from nnx_codemod.analysis.values import (
+    Arguments,
+    Function,
+    Opaque,
+    Rest,
+    Self,
+    Seq,
+    as_sequence,
+    code_of,
+    is_structural,
+)
 from nnx_codemod.project.file import defaults, parameters
 
 _SCALAR_TYPES = re.compile(r"(Optional\[)?(int|float|bool|str)\]?( \| None)?")
@@ -25,8 +62,14 @@ _CONTAINER_TYPES = re.compile(r"(?i)(Optional\[)?(\w+\.)*(list|tuple|sequence|di
 
 
 class Interpreter(Machine):
-    def __init__(self, cls: ModuleClass, context: Context, *, probing: bool, factories: frozenset[ast.Call]):
-        super().__init__(cls, context, probing=probing, factories=factories)
+    def __init__(self, cls: ModuleClass, context: Context, **options: Any):
+        super().__init__(cls, context, **options)
+        self.geometry.is_number = lambda value: names.is_number(self, value)
+        self.geometry.may_be_one = lambda size: context.unit_widths.of_size(size, cls)
+        self.geometry.is_inner = context.is_inner(cls)
+        self.geometry.follows_module = lambda: bool(self.found.field_calls) or any(
+            site.uses and not site.rule for site in self.found.sites
+        )
         #: For each method that was run: its definition, its result, and what it showed of ranks.
         self.results: dict[str, tuple[ast.FunctionDef, Value, Geometry]] = {}
         self.same_sizes: SameSizes = []
@@ -43,7 +86,15 @@ class Interpreter(Machine):
     def apply(
         self, function: Value, arguments: Arguments, node: ast.Call, *, is_direct: bool = False
     ) -> Value:
-        return calls.apply(self, function, arguments, node, is_direct=is_direct)
+        effects = self.effects
+        result = calls.apply(self, function, arguments, node, is_direct=is_direct)
+        if self.is_dry and self.effects == effects and not is_direct and not is_structural(result):
+            callee = code_of(function)
+            code = callee and construction.written_call(callee, arguments)
+            return (
+                Example(code, Dependence.VALUE) if code and dependence(code) is Dependence.VALUE else result
+            )
+        return result
 
 
 def interpret(
@@ -51,15 +102,21 @@ def interpret(
     context: Context,
     *,
     probing: bool = False,
+    by_example: bool = False,
     reads_exports: bool = True,
     kind: type[Interpreter] = Interpreter,
 ) -> Interpreter:
     factories: frozenset[ast.Call] = frozenset()
+    unmodelled: dict[VariableId, Dependence] = {}
     while True:
-        m = kind(cls, context, probing=probing, factories=factories)
+        m = kind(
+            cls, context, probing=probing, by_example=by_example, factories=factories, unmodelled=unmodelled
+        )
         m.reads_exports = reads_exports
         try:
             return _run(m)
+        except Unmodelled as changed:
+            unmodelled = unmodelled | changed.variables
         except FoundFactory as found:
             if found.node in factories:
                 message = f"{quoted(found.node.func)} gives a layer in a way that cannot be followed"
@@ -75,10 +132,11 @@ def _run(m: Interpreter) -> Interpreter:
         elif found:
             _run_method(m, *found)
     after_setup = m.path
-    for source, rank in m.context.ranks(m.cls).items():
-        m.geometry.ranks[Query(source, "shape")] = rank
     for node, owner in _methods(m.cls):
         if node in m.found.visited and not _is_entry_too(m, node, owner):
+            continue
+        if m.by_example and node in m.found.visited and node.name != "__call__":
+            m.found.other_entries[node.name] = node
             continue
         m.entry, m.path = node.name, after_setup.copy()
         m.results[node.name] = (node, _run_method(m, node, owner), m.geometry)
@@ -155,8 +213,16 @@ def _run_method(m: Machine, node: ast.FunctionDef, owner: ModuleClass) -> Value:
         sizes = {size.name: next(iter(size.sources.values())) for size in declared_sizes(m.cls)}
         for name, spec in m.cls.fields.items():
             is_integer = spec.annotation is not None and ast.unparse(spec.annotation) == "int"
-            variables[name] = as_sequence(sizes.get(name) or Field(name, is_integer))
+            is_example = getattr(sizes.get(name), "kind", "") == "example"
+            variables[name] = (
+                Var(name) if is_example else as_sequence(sizes.get(name) or Field(name, is_integer))
+            )
         variables["rngs"] = RNGS
+    if m.is_dry:
+        dry_run.take_examples(m, frame)
+    if m.cls.framework == "linen" and not m.in_setup:
+        check_given_objects(m, frame)
+    functions.unmodel_parameters(m, frame)
     probes.shadow_inputs(m, frame)
     scan = scanned(owner, node)
     return lifts.run_scanned(m, frame, scan) if scan else functions.run(m, frame)

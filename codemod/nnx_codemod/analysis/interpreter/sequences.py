@@ -6,7 +6,7 @@ import ast
 from dataclasses import replace
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_call_time, is_unknown
+from nnx_codemod.analysis.availability import dependence, is_call_time, is_unknown
 from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter.axis_numbers import as_index
 from nnx_codemod.analysis.interpreter.branches import join, over
@@ -306,7 +306,7 @@ def subscripted(m: Machine, value: Value, key: Value) -> Value:
         return Impossible()
     is_array_key = isinstance(key, Seq | Array) or (known is not None and known.value in (None, ...))
     if isinstance(value, Sym) and not is_array_key:
-        return Opaque()
+        return Op("[]", (value, known)) if known and m.is_dry and dependence(value) else Opaque()
     if isinstance(value, Input | Opaque) and not is_array_key and value not in m.geometry.arrays:
         return Opaque()  # it may be a tuple
     m.found.integral.update(part for part in members(key) if isinstance(part, Input))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.interpreter.run import Interpreter, _run
+from nnx_codemod.analysis.interpreter.run import Interpreter, interpret
 from nnx_codemod.analysis.interpreter.state import Context, FoundFactory
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.symbols import Value
@@ -19,11 +19,11 @@ def read_shapes(cls: ModuleClass, context: Context) -> ShapeReader | None:
     found = cls.method("__call__")
     if found and not all(name in _KEEP_SHAPES for name in found[1].decorators(found[0])):
         return None
-    reader = ShapeReader(cls, context, probing=False, factories=frozenset())
     try:
-        _run(reader)
-    except (Unsupported, FoundFactory):
+        reader = interpret(cls, context, kind=ShapeReader)
+    except Unsupported:
         return None
+    assert isinstance(reader, ShapeReader)
     return reader
 
 

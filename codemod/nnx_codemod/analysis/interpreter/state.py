@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn, Protocol
 
+from nnx_codemod.analysis.availability import dependence
 from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.dependencies import settled
+from nnx_codemod.analysis.effects import Effects
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.gradient_uses import CustomGradient
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.program import Assign, Block, Guard, Loop, Step
 from nnx_codemod.analysis.site import Level, Member, Site
-from nnx_codemod.analysis.symbols import FALSE, Field, Input, Sym, Value, Var, definition_of
-from nnx_codemod.analysis.values import Argument, Arguments, Layer, members
+from nnx_codemod.analysis.symbols import FALSE, Dependence, Field, Input, Sym, Value, Var, definition_of, walk
+from nnx_codemod.analysis.unit_widths import UnitWidths
+from nnx_codemod.analysis.values import Argument, Arguments, Layer, code_of, members
 from nnx_codemod.project.file import File
 from nnx_codemod.report.model import Reason
 
@@ -33,20 +37,57 @@ class FoundFactory(Exception):
         self.node = node
 
 
+#: A variable: the function that it belongs to, and its name.
+VariableId = tuple[ast.AST, str]
+
+
+class Unmodelled(Exception):
+    """These variables reach an object that changes, so interpretation has to start again without following them."""
+
+    def __init__(self, variables: dict[VariableId, Dependence]):
+        self.variables = variables
+
+
+@dataclass(frozen=True)
+class Share:
+    """A change to one variable's object shows in another variable."""
+
+    changed: VariableId
+    affected: VariableId
+    guards: tuple[Guard, ...]
+    #: Whether only a change to something inside the object does.
+    is_deep: bool = False
+
+
+@dataclass(frozen=True)
+class Changed:
+    """The variables whose objects an expression changes."""
+
+    names: frozenset[str]
+    #: Whether nothing outside its function can tell.
+    is_local: bool
+    #: Whether the interpreter followed it, and so knows all the variables that see it.
+    is_followed: bool = False
+
+
 class Context(Protocol):
     """What the interpreter asks about the rest of the project."""
 
     flows: Flows
+    effects: Effects
+    unit_widths: UnitWidths
 
     def summary(self, cls: ModuleClass, user: ModuleClass) -> Summary | None: ...
 
     def is_converted(self, cls: ModuleClass) -> bool: ...
 
-    def ranks(self, cls: ModuleClass) -> dict[Input, int]: ...
-
     def call_fields(self, cls: ModuleClass) -> frozenset[str]: ...
 
     def factory_fields(self, cls: ModuleClass) -> dict[str, Factory]: ...
+
+    def is_inner(self, cls: ModuleClass) -> bool: ...
+
+    def prefers_sizes(self, cls: ModuleClass) -> bool: ...
 
     def takes_result_sizes(self, cls: ModuleClass) -> bool: ...
 
@@ -146,14 +187,25 @@ class Findings:
     #: Inputs that may be `None`, and those that are used as indices.
     optional: set[Input] = field(default_factory=set)
     integral: set[Input] = field(default_factory=set)
-    #: For each input of a child: the rank it is given, or the input of this class that has the same rank.
-    ranks_given: list[tuple[ModuleClass, Input, int | tuple[Input, int] | None]] = field(default_factory=list)
     #: Arguments of methods whose value is a size.
     size_inputs: set[Input] = field(default_factory=set)
     #: What the author calls an input's axes.
     axis_names: dict[Sym, str] = field(default_factory=dict)
     wanted_call_fields: set[tuple[ModuleClass, str]] = field(default_factory=set)
     effectful_calls: set[ast.AST] = field(default_factory=set)
+    changes: dict[ast.AST, Changed] = field(default_factory=dict)
+    #: Variables of `__init__` that a function reads after `__init__` has ended.
+    captured: list[Var] = field(default_factory=list)
+    #: Writes to the module's variables that Linen's `init` ran, and the steps of a dry run that make them.
+    writes_during_init: dict[Reason, list[Site]] = field(default_factory=dict)
+    writes: dict[Step, list[Site]] = field(default_factory=dict)
+    #: Methods that the dry run goes through, and that outside code could call by themselves.
+    other_entries: dict[str, ast.FunctionDef] = field(default_factory=dict)
+    #: The rank that the inputs which it pools are taken to have at least, and children that are not given it.
+    pooled_inputs: dict[Input, int] = field(default_factory=dict)
+    short_of_axes: set[ModuleClass] = field(default_factory=set)
+    #: Whether a dry run calls modules that the class was given.
+    runs_given_modules: bool = False
     calls_of: dict[ast.AST, set[ast.Call]] = field(default_factory=dict)
     calls: set[ast.Call] = field(default_factory=set)
     tested_variables: set[tuple[str, ...]] = field(default_factory=set)
@@ -185,11 +237,32 @@ class Findings:
 class Machine:
     """The state, and the operations through which the interpreter's modules reach each other."""
 
-    def __init__(self, cls: ModuleClass, context: Context, *, probing: bool, factories: frozenset[ast.Call]):
+    def __init__(
+        self,
+        cls: ModuleClass,
+        context: Context,
+        *,
+        probing: bool = False,
+        by_example: bool = False,
+        factories: frozenset[ast.Call] = frozenset(),
+        unmodelled: Mapping[VariableId, Dependence] = {},
+    ):
         self.cls = cls
         self.context = context
         self.flows = context.flows
+        self.effects_of = context.effects
         self.index = cls.index
+        #: Whether `__init__` runs the statements of `__call__`, and its variable for each example input.
+        self.by_example = by_example
+        self.examples: dict[str, Var] = {}
+        #: Variables that an earlier attempt saw change behind its back, and those of `__init__` that stand for them.
+        self.unmodelled = unmodelled
+        self.volatile: dict[Var, VariableId] = {}
+        self.shares: list[Share] = []
+        #: How many steps there are, and the number of the last that uses an object which changes.
+        self.turns, self.last_touch = 0, -1
+        #: The variables, not modelled, whose objects the current statement changes.
+        self.unrepeated: set[VariableId] = set()
         #: Whether `jax.eval_shape` may stand in where arithmetic fails.
         self.probing = probing
         #: Whether a size may come from an attribute of a child.
@@ -251,6 +324,25 @@ class Machine:
         return self.entry == "setup"
 
     @property
+    def is_dry(self) -> bool:
+        """Whether the code being interpreted is part of the dry run."""
+        return self.by_example and self.entry == "__call__"
+
+    @property
+    def runs_in_order(self) -> bool:
+        """Whether `__init__` can run every statement here, rather than only those that it understands."""
+        return self.in_setup or self.is_dry
+
+    def is_static(self, values: Iterable[Value]) -> bool:
+        """Whether all these are known at construction, and so are no arrays of the call."""
+        codes = [code_of(value) for value in values]
+        return None not in codes and not (self.is_dry and Dependence.VALUE in map(dependence, codes))
+
+    def touched_by(self, syms: Iterable[Sym]) -> frozenset[VariableId]:
+        parts = (part for sym in syms if self.volatile for part in walk(sym) if isinstance(part, Var))
+        return frozenset(self.volatile[part] for part in parts if part in self.volatile)
+
+    @property
     def locals(self) -> dict[str, Value]:
         return self.path.variables[self.frame]
 
@@ -279,6 +371,14 @@ class Machine:
 
     def emit(self, step: Step) -> None:
         self.block.add(step)
+        step.touches, step.turn = self.touched_by((*step.reads, *step.writes)), self.turns
+        self.turns += 1
+        if step.touches:
+            self.last_touch = step.turn
+            if isinstance(step, Assign) and (source := settled(step.value)) in self.volatile:
+                self.volatile.setdefault(step.target, self.volatile[source])
+            for item in step.targets if isinstance(step, Loop) else ():
+                self.volatile[item] = min(step.touches, key=lambda variable: variable[1])
         self.homes.update(dict.fromkeys(step.writes, self.home))
 
     def define(self, name: str, value: Sym, *, generated: bool = False, keep: bool = False) -> Var:

@@ -6,11 +6,14 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from nnx_codemod.analysis.interpreter import loops, module_api, probes, variable_access
-from nnx_codemod.analysis.interpreter.assignment import assign, rebound, stored_code
+from nnx_codemod.analysis.availability import dependence
+from nnx_codemod.analysis.dependencies import settled
+from nnx_codemod.analysis.effects import is_in_place, variable_name
+from nnx_codemod.analysis.interpreter import closures, loops, module_api, mutation, probes, variable_access
+from nnx_codemod.analysis.interpreter.assignment import assign, rebound
 from nnx_codemod.analysis.interpreter.branches import branch
 from nnx_codemod.analysis.interpreter.expressions import OPERATORS, binary, test
-from nnx_codemod.analysis.interpreter.quoting import quoted_code, variable_name
+from nnx_codemod.analysis.interpreter.quoting import quoted_code
 from nnx_codemod.analysis.interpreter.state import RESULT, Machine
 from nnx_codemod.analysis.program import Line, With
 from nnx_codemod.analysis.symbols import (
@@ -18,14 +21,16 @@ from nnx_codemod.analysis.symbols import (
     NONE,
     TRUE,
     Const,
+    Example,
     Op,
     Sym,
+    Text,
     Unknown,
     Var,
     constant,
     text,
 )
-from nnx_codemod.analysis.values import Function, Layer, Opaque, Seq, Variable, code_of, holds
+from nnx_codemod.analysis.values import Function, Layer, Opaque, Seq, Variable, code_of, holds, stored_code
 from nnx_codemod.project.file import is_docstring
 
 #: Contexts that matter to a construction, rather than to a call.
@@ -40,7 +45,8 @@ def execute(m: Machine, statements: list[ast.stmt]) -> None:
                 _unless_exited(m, statements[position:])
             break
         m.statement = statement
-        _HANDLERS.get(type(statement), _uninterpreted)(m, statement)
+        with mutation.changes_repeated(m):
+            _HANDLERS.get(type(statement), _uninterpreted)(m, statement)
     m.statement = outer
 
 
@@ -70,6 +76,7 @@ def _assign(m: Machine, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is not None:
         value = m.evaluate(node.value)
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            mutation.note_sharing(m, target, node.value)
             assign(m, target, value, node.value)
             if (name := variable_name(target)) and holds(value, Layer):
                 value = m.lookup(name) or value
@@ -77,13 +84,19 @@ def _assign(m: Machine, node: ast.Assign | ast.AnnAssign) -> None:
 
 def _augmented(m: Machine, node: ast.AugAssign) -> None:
     if isinstance(node.target, ast.Attribute) and holds(m.evaluate(node.target.value), Variable):
-        m.evaluate(node.value)
-        variable_access.variable_update(m, node, OPERATORS[type(node.op)])
+        variable_access.variable_update(m, node, OPERATORS[type(node.op)], m.evaluate(node.value))
         return
     old, operand = m.evaluate(node.target), m.evaluate(node.value)
     value = binary(m, node.op, old, operand)
     name, code, change = variable_name(node.target), stored_code(old), stored_code(operand)
-    if name and code is not None and change is not None and not name.startswith("self."):
+    changes_object = getattr(old, "kind", "") in ("list", "dict") or is_in_place(node, m.file)
+    changes_object |= bool(name) and mutation.identity(m, name or "") in m.unmodelled
+    if name and changes_object and not mutation.is_modelled(m, node.target, operand, rebinds=True):
+        if isinstance(var := code and settled(code), Var):
+            m.emit(Line(text(var, f" {OPERATORS[type(node.op)]}= ", change or Unknown()), keep=m.frame.keeps))
+    elif m.is_dry and dependence(code_of(value)):
+        assign(m, node.target, value)  # not in place, as an example may be an array of NumPy's
+    elif name and code is not None and change is not None and not name.startswith("self."):
         var = Var(name, code_of(value))
         change = change if isinstance(value, Seq) else code_of(operand) or change
         line = text(var, f" {OPERATORS[type(node.op)]}= ", change)
@@ -99,7 +112,9 @@ def _expression(m: Machine, node: ast.Expr) -> None:
         return
     steps = len(m.block.steps)
     code = code_of(m.evaluate(node.value))
-    is_recorded = any(isinstance(step, Line) and step.origin == m.origin for step in m.block.steps[steps:])
+    is_recorded = any(
+        (isinstance(step, Line) or step.touches) and step.origin == m.origin for step in m.block.steps[steps:]
+    )
     if m.frame.keeps and not is_recorded and not constant(code):
         m.emit(Line(code or Unknown("a statement of `setup` cannot run there"), keep=True, origin=m.origin))
 
@@ -148,6 +163,8 @@ def _raise(m: Machine, node: ast.Raise) -> None:
 def _assert(m: Machine, node: ast.Assert) -> None:
     if m.frame.keeps:
         m.emit(Line(quoted_code(m, node) or Unknown(), keep=True, origin=m.origin))
+    elif mutation.may_matter(m, node.test):
+        m.evaluate(node.test)
     elif isinstance(node.test, ast.Compare) and isinstance(node.test.ops[0], ast.Eq):
         _learn_rank(m, node.test.left, node.test.comparators[0])
 
@@ -165,10 +182,14 @@ def _learn_rank(m: Machine, left: ast.expr, right: ast.expr) -> None:
 def _function(m: Machine, node: ast.FunctionDef) -> None:
     var = Var(node.name)
     m.locals[node.name] = Function(node, m.file, m.frame, m.frame.owner, code=var)
-    code = quoted_code(m, node)
-    if code is None:
-        m.locals[node.name] = Function(node, m.file, m.frame, m.frame.owner)
-    else:
+    code = None if m.effects_of.keeps_state(node, m.file) else quoted_code(m, node)
+    if isinstance(code, Text):  # so that it can be given another name
+        head = next(i for i, piece in enumerate(code.pieces) if f"def {node.name}" in str(piece))
+        before, _, after = str(code.pieces[head]).partition(f"def {node.name}")
+        code = Text((*code.pieces[:head], f"{before}def ", var, after, *code.pieces[head + 1 :]))
+    level = dependence(code)
+    m.locals[node.name] = closures.closure(m, node, code and (Example(var, level) if level else var))
+    if code is not None:
         m.emit(Line(code, (var,), is_verbatim=True, origin=m.origin))
 
 
@@ -222,7 +243,7 @@ def _uninterpreted(m: Machine, node: ast.stmt) -> None:
         m.refuse(
             "unusual-code", f"it has a `{type(node).__name__.lower().removesuffix('def')}` statement", node
         )
-    if m.frame.keeps and not loops.may_build(m, node) and loops.run_verbatim(m, node):
+    if (m.frame.keeps or m.is_dry) and not loops.may_build(m, node) and loops.run_verbatim(m, node):
         return
     made = len(m.found.sites)
     blocks = [getattr(node, "body", []) + getattr(node, "orelse", [])]

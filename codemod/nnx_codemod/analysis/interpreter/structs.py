@@ -6,10 +6,11 @@ import ast
 import re
 
 from nnx_codemod.analysis.availability import is_call_time, is_unknown, leaves
+from nnx_codemod.analysis.effects import variable_name
 from nnx_codemod.analysis.flows import UNKNOWN, Held
-from nnx_codemod.analysis.interpreter.quoting import spliced, variable_name
+from nnx_codemod.analysis.interpreter.quoting import needing, spliced
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.site import Eager, InputDtype, ProbedField, Site
+from nnx_codemod.analysis.site import Eager, Guessed, InputDtype, ProbedField, Site
 from nnx_codemod.analysis.spans import rank
 from nnx_codemod.analysis.symbols import (
     FALSE,
@@ -109,7 +110,6 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
 def completed(m: Machine, shape: Shape, struct: Sym) -> Shape:
     """`shape`, with what is unknown of it read from `struct`."""
     probed: Shape = (Span(text(struct, ".shape")),)
-    m.geometry.note_origin(probed, shape)
     if (count := rank(shape)) is not None:
         return tuple(b if is_unknown(a) else a for a, b in zip(shape, m.geometry.with_rank(probed, count)))
     last = m.geometry.dim(shape, -1)
@@ -152,6 +152,7 @@ class _Probe:
         #: Modules in fields, which may be of any kind and so go through `nnx.eval_shape`.
         self.layers: dict[str, Sym] = {}
         self.arrays: dict[str, Sym] = {}
+        self.is_guess = False
 
     def of(self, node: ast.expr) -> Sym:
         if any(not guard.staged for guard in self.m.path.guards):
@@ -166,11 +167,12 @@ class _Probe:
         if isinstance(node, ast.Call) and isinstance(callee := self.m.values.get(node.func), Function):
             if not node.keywords and list(map(ast.unparse, node.args)) == list(parameters) and callee.code:
                 function = text(callee.code)
-        return call(
+        probe = call(
             Library("flax.nnx.eval_shape" if self.layers else "jax.eval_shape"),
             function,
             *parameters.values(),
         )
+        return needing(probe, *[Guessed()] * self.is_guess)
 
     def _code(self, node: ast.expr) -> Sym:
         m = self.m
@@ -207,6 +209,7 @@ class _Probe:
         if isinstance(node, ast.Attribute) and isinstance(m.values.get(node.value), Opaque):
             if node.attr not in ("shape", "T") and not arrays.method_rule(node.attr):
                 raise _NotProbeable  # some object, which `eval_shape` cannot pass on
+        self.is_guess |= isinstance(node, ast.Call) and not self._is_known(node.func)
         children = [c.value if isinstance(c, ast.keyword) else c for c in ast.iter_child_nodes(node)]
         code = spliced(
             m.file, node, [(child, self._code(child)) for child in children if isinstance(child, ast.expr)]
@@ -218,6 +221,13 @@ class _Probe:
         if "#" in opened or not isinstance(node, ast.Call) or not (node.args or node.keywords):
             raise _NotProbeable
         return text(*code.pieces[:-1], opened, ", ", Op("arguments", tuple(flags)), ")")
+
+    def _is_known(self, callee: ast.expr) -> bool:
+        m = self.m
+        if holds(m.values.get(callee) or m.lookup(variable_name(callee) or "") or NONE, Layer):
+            return True
+        name = m.index.external_name(callee, m.file)
+        return bool(arrays.function_rule(name) if name else arrays.method_rule(getattr(callee, "attr", "")))
 
     def _flags_of_call(self, node: ast.Call) -> list[Sym]:
         """The arguments that move from a layer's constructor to its calls, with values for evaluation."""
@@ -310,6 +320,9 @@ class _Probe:
         if isinstance(source, Input) and _goes_to_array_module(m, node):
             m.geometry.arrays.add(source)
         if isinstance(source, Input) and source not in m.geometry.arrays and not _is_key(m, source):
+            if m.defaults.get(source) == NONE and source.name not in _EVALUATION_FLAGS:
+                raise _NotProbeable  # a call may well pass an array
+            self.is_guess |= source.name not in _EVALUATION_FLAGS
             return self._static(_EVALUATION_FLAGS.get(source.name) or m.defaults.get(source))
         if (
             not isinstance(node, ast.Name)

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.interpreter import construction
+from nnx_codemod.analysis.interpreter import construction, dry_run
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.problems import reason
 from nnx_codemod.analysis.site import Member, Source
 from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Summary
 from nnx_codemod.analysis.symbols import (
     NONE,
+    Dependence,
+    DuringInit,
+    Example,
     Op,
     Sym,
     Unknown,
     Value,
     call,
     constant,
+    during_init,
     text,
 )
 from nnx_codemod.analysis.values import (
@@ -27,6 +32,9 @@ from nnx_codemod.analysis.values import (
     Opaque,
     Self,
     Variable,
+    Weight,
+    as_size,
+    code_of,
     options,
 )
 from nnx_codemod.rules.linen_names import BUILT_IN_COLLECTIONS
@@ -51,10 +59,15 @@ def variable_attribute(m: Machine, variable: Variable, node: ast.Attribute) -> V
         m.refuse("module-api", f"it uses `.{node.attr}` of a variable" + " in `setup`" * m.in_setup, node)
     m.effects += 1
     m.rewrite(node, text(Source(node.value), _reader(variable)))
-    return variable.content
+    return _read(m, variable, _reader(variable)) if m.is_dry else variable.content
 
 
-def variable_write(m: Machine, target: ast.Attribute, variable: Value) -> None:
+def _read(m: Machine, variable: Value, reader: str) -> Value:
+    code = dry_run.state(m, variable)
+    return Example(text(code, reader), Dependence.VALUE) if code else Opaque()
+
+
+def variable_write(m: Machine, target: ast.Attribute, variable: Value, value: Value) -> None:
     """`set_value` takes any dtype and shape, as Linen's `.value = ` did."""
     statement = m.statement
     if (
@@ -64,26 +77,40 @@ def variable_write(m: Machine, target: ast.Attribute, variable: Value) -> None:
         or statement.targets != [target]
     ):
         m.refuse("module-api", "it writes to a variable in an unusual way", target)
-    m.effects += 1
-    _note_write(m, variable, target)
+    _note_write(m, variable, code_of(value), target)
     m.rewrite(statement, call(text(Source(target.value), ".set_value"), Source(statement.value)))
 
 
-def variable_update(m: Machine, node: ast.AugAssign, operator: str) -> None:
+def variable_update(m: Machine, node: ast.AugAssign, operator: str, operand: Value) -> None:
     assert isinstance(node.target, ast.Attribute)
     owner, variable = Source(node.target.value), m.evaluate(node.target.value)
-    m.effects += 1
-    _note_write(m, variable, node)
+    old = _read(m, variable, _reader(variable)) if m.is_dry else Opaque()
+    _note_write(m, variable, Op(operator, (as_size(old), as_size(operand))), node)
     m.rewrite(
         node,
         call(text(owner, ".set_value"), Op(operator, (text(owner, _reader(variable)), Source(node.value)))),
     )
 
 
-def _note_write(m: Machine, variable: Value, node: ast.AST) -> None:
-    if all(guard.staged for guard in m.path.guards):
+def _note_write(m: Machine, variable: Value, value: Sym | None, node: ast.AST) -> None:
+    """Linen's `init` kept what it wrote. A write that only a flag of the call leads to counts as not having run."""
+    m.effects += 1
+    answers = {during_init(guard.test) for guard in m.path.guards if not guard.staged}
+    if m.is_dry:
+        dry_run.write(m, variable, value)
+    elif m.entry == "__call__" and False not in answers and answers != {None}:
         message = "Linen's `init` ran this write once; a model that is built directly starts without it"
-        m.note("write-during-init", message, node)
+        sites = [option.site.real for option in options(variable) if isinstance(option, Variable | Weight)]
+        m.found.writes_during_init[reason("write-during-init", message, node, m.file)] = sites
+
+
+def _declared(m: Machine, member: Member) -> Value:
+    """The parameter or variable of this collection and name, if the code so far has made it."""
+    for site in m.found.sites:
+        name = constant(site.name.value) if site.name else None
+        if site.kind != "layer" and name and (site.collection, name.value) == member.key:
+            return Variable(site, Opaque(), code=site.ref)
+    return Opaque()
 
 
 def _state(m: Machine, arguments: Arguments, node: ast.Call) -> Member:
@@ -128,19 +155,26 @@ def has_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     member = _state(m, arguments, node)
     m.found.tested_variables.add(member.key)
     m.rewrite(node, Op("is not", (member, NONE)))
-    return Unknown()
+    made = _declared(m, member)
+    return (
+        Unknown()
+        if isinstance(made, Variable) and made.site.guards
+        else DuringInit(isinstance(made, Variable))
+    )
 
 
 def get_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     if len(arguments.values) > 2:
         m.refuse("module-api", "`get_variable` is given a default", node)
-    m.rewrite(node, text(_state(m, arguments, node), ".get_value()"))
-    return Opaque()
+    member = _state(m, arguments, node)
+    m.rewrite(node, text(member, ".get_value()"))
+    return _read(m, _declared(m, member), ".get_value()") if m.is_dry else Opaque()
 
 
 def put_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
-    value = arguments.bound(("col", "name", "value"))["value"].node
-    m.rewrite(node, call(text(_state(m, arguments, node), ".set_value"), Source(value or node)))
+    value, member = arguments.bound(("col", "name", "value"))["value"], _state(m, arguments, node)
+    _note_write(m, _declared(m, member), code_of(value.value), node)
+    m.rewrite(node, call(text(member, ".set_value"), Source(value.node or node)))
     return NONE
 
 
@@ -188,5 +222,6 @@ def _weight_of_child(m: Machine, node: ast.expr, child: Layer, code: Sym, names:
     ):
         m.refuse("module-api", "it reads a child's variables at a path that cannot be followed", node)
     site.real.must_be_native = ("its weights are read", node)
-    m.rewrite(node, text(code, "".join(f".{name}" for name in [*path, last]), "[...]"))
-    return Opaque()
+    suffix = "".join(f".{name}" for name in [*path, last]) + "[...]"
+    m.rewrite(node, text(code, suffix))
+    return Example(text(child.code, suffix), Dependence.VALUE) if m.is_dry and child.code else Opaque()

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ast
 
+from nnx_codemod.analysis.interpreter.quoting import needing
 from nnx_codemod.analysis.interpreter.sequences import with_width
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.site import Site, Source
-from nnx_codemod.analysis.symbols import Library, Op, Sym, Value, call, text
-from nnx_codemod.analysis.values import Opaque, Seq, as_size
+from nnx_codemod.analysis.site import Guessed, Site, Source
+from nnx_codemod.analysis.symbols import Dependence, Example, Library, Op, Sym, Value, call, text
+from nnx_codemod.analysis.values import Arguments, Opaque, Seq, as_size, with_code
 from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import linen_name
 
 #: How many arrays each cell's carry has.
 _CARRIES = {"GRUCell": 1, "SimpleCell": 1, "MGUCell": 1, "LSTMCell": 2, "OptimizedLSTMCell": 2}
+_PURE = ("int", "len", "tuple", "math.prod", "numpy.prod", "numpy.shape")
 
 
 def zero_carry(m: Machine, node: ast.Call) -> Value | None:
@@ -52,8 +54,32 @@ def zero_carry(m: Machine, node: ast.Call) -> Value | None:
     zeros = call(Library("jax.numpy.zeros"), sizes, Library("jax.numpy.float32"))
     m.rewrite(node, zeros if _CARRIES[kind] == 1 else Op("tuple", (zeros, zeros)))
     m.effects += 1
-    result = with_width(as_size(m.evaluate(features)))
-    return result if _CARRIES[kind] == 1 else Seq((result, result))
+    width = as_size(m.evaluate(features))
+    return _carry(kind, width, _zeros(m.evaluate(shape), width) if m.is_dry else None)
+
+
+def _zeros(input_shape: Value, width: Sym) -> Sym:
+    whole = as_size(input_shape)
+    leading = whole.args[:-1] if isinstance(whole, Op) and whole.name == "tuple" else ()
+    if not leading or getattr(whole.parts[-1], "name", "") == "star":
+        leading = (Op("star", (text(whole, "[:-1]"),)),)
+    return Example(call(Library("jax.numpy.zeros"), Op("tuple", (*leading, width))), Dependence.VALUE)
+
+
+def _carry(kind: str, width: Sym, code: Sym | None) -> Value:
+    state = with_code(with_width(width), code) if code else with_width(width)
+    return state if _CARRIES[kind] == 1 else Seq((state, state), code=code and Op("tuple", (code, code)))
+
+
+def before_first_call(site: Site, arguments: Arguments) -> Value | None:
+    """What a cell's `initialize_carry` gives in a dry run, which cannot build the cell until it has a carry."""
+    shape = arguments.bound(["rng", "input_shape"]).get("input_shape")
+    if not site.rule or site.rule.linen not in _CARRIES or shape is None or site.lazy:
+        return None
+    width = as_size(site.values.get("features"))
+    zeros = _zeros(shape.value, width)
+    is_exact = site.values.keys().isdisjoint(["carry_init", "param_dtype"])
+    return _carry(site.rule.linen, width, zeros if is_exact else needing(zeros, Guessed()))
 
 
 def number_after_spares(m: Machine, site: Site) -> None:
@@ -104,7 +130,9 @@ def _cell_asked(m: Machine, node: ast.Call) -> ast.Call | None:
     ):
         return None
     calls = [part for argument in arguments for part in descendants(argument) if isinstance(part, ast.Call)]
-    return cell if all(m.index.external_name(part.func, m.file) for part in calls) else None
+    # The key is dropped and the sizes may be repeated, so neither may advance an iterator or a generator.
+    names = (m.index.external_name(part.func, m.file) for part in calls)
+    return cell if all(name.startswith("jax.") or name in _PURE for name in names) else None
 
 
 def _only_use(file: File, statement: ast.Assign) -> ast.Call | None:

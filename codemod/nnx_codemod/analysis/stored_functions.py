@@ -7,7 +7,8 @@ Such a function becomes a method.
 from __future__ import annotations
 
 import ast
-import re
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
 
 from nnx_codemod.analysis.dependencies import written
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
@@ -27,14 +28,19 @@ from nnx_codemod.analysis.values import (
     holds,
     members,
 )
-from nnx_codemod.emit.code import Renderer
-from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.project.nodes import descendants
 
 
-def write_as_methods(staged: Staged, output: FileOutput) -> set[Step]:
-    """Returns the steps that `__init__` no longer has."""
-    m, cls = staged.m, staged.cls
+@dataclass(frozen=True)
+class StoredFunctions:
+    #: The code of each, by its attribute.
+    methods: Mapping[str, Sym]
+    #: The steps that `__init__` no longer has.
+    dropped: Set[Step]
+
+
+def as_methods(staged: Staged) -> StoredFunctions:
+    m, cls, methods = staged.m, staged.cls, {}
     for site in staged.sites:
         given = (value for name, value in site.values.items() if name not in site.call_fields)
         if site.kind == "layer" and not site.is_dead and any(_closes_over_layers(m, v) for v in given):
@@ -46,7 +52,8 @@ def write_as_methods(staged: Staged, output: FileOutput) -> set[Step]:
         code = definition_of(code_of(m.attributes[name]) or RNGS)
         line = staged.dependencies.writers[code][0] if isinstance(code, Var) else None
         if isinstance(line, Line) and line.origin and getattr(line.origin[0], "decorator_list", None) == []:
-            code = line.code
+            own = {code: text(name.removeprefix("self."))}
+            code = rewrite(line.code, own.get)
             dropped.add(line)
         code = _on_self(m, code)
         is_read = any(dropped.intersection(staged.dependencies.needs[step]) for step in staged.live - dropped)
@@ -54,23 +61,8 @@ def write_as_methods(staged: Staged, output: FileOutput) -> set[Step]:
         if is_read or not is_closed or not is_alone:
             message = f"`{name}` holds a function that calls layers, and cannot become a method"
             raise Unsupported("unusual-code", message, cls.node, cls.file)
-        method = _method(name.removeprefix("self."), Renderer(output, cls.node)(code), output)
-        output.edits.insert_after(cls.own_methods["setup"], "\n" + method)
-    return dropped
-
-
-def _method(name: str, code: str, output: FileOutput) -> str:
-    unit = output.formatter.unit
-    if code.startswith("def "):
-        return re.sub(r"def \w+\((\s*)", rf"def {name}(\1self, ", code, count=1).replace("self, )", "self)")
-    header = f"@property\ndef {name}(self):"
-    if isinstance(function := ast.parse(f"({code})", mode="eval").body, ast.Lambda):
-        header = f"def {name}({', '.join(filter(None, ['self', ast.unparse(function.args)]))}):"
-        code = f"({ast.get_source_segment(f'({code})', function.body)})"
-        code = code if "\n" in code else code[1:-1]
-    return (
-        f"{header}\n{output.formatter.indented(output.formatter.statement(f'return {code}', unit * 2), unit)}"
-    )
+        methods[name] = code
+    return StoredFunctions(methods, dropped)
 
 
 def _on_self(m: Machine, code: Sym) -> Sym:
