@@ -68,7 +68,6 @@ def test_each_step_works_and_the_last_gives_the_code_of_one_full_run(project, na
 @pytest.mark.parametrize(
     "name",
     [
-        "state/cache",
         "state/variable-in-setup",
         "lifted_functions/cond",
         "lifted_functions/vmap-stacks-a-layer",

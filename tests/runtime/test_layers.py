@@ -127,7 +127,7 @@ def test_weight_norms(linen, native, options, call):
 def test_weight_norm_refuses_what_it_cannot_normalise():
     rngs = nnx.Rngs(0)
     with pytest.raises(ValueError, match="matches no path"):
-        WeightNorm(nnx.LayerNorm(4, rngs=rngs), rngs=rngs)
+        WeightNorm(nnx.LayerNorm(4, rngs=rngs), variable_filter={"LayerNorm_0"}, rngs=rngs)
     with pytest.raises(TypeError, match="LinenToNNX"):
         WeightNorm(LinenToNNX(nn.Dense(4)), rngs=rngs)
 

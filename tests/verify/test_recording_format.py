@@ -133,13 +133,12 @@ def test_ranges_widen():
     assert merged.kwargs["tokens"]["range"] == [0, 4]
 
 
-def test_the_compiler_learns_only_what_all_cases_agree_on(path):
+def test_the_compiler_learns_the_callables_of_all_cases(path):
     root = path.parent.parent
     write_recording(
         path, [CASE, replace(CASE, args=[array(2, 3, 4)], fields={"activation": ref("tanh", "jax.nn")})]
     )
     seen = observed.load(root)[ClassId(root / CASE.file, "Net")]
-    assert seen.ranks == {("__call__", "tokens"): 1}
     assert seen.callables == {"activation": {"jax.nn.relu", "jax.nn.tanh"}, "block": {"pkg.net.Block"}}
     path.unlink()
     assert observed.load(root) == {}

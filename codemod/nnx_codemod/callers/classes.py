@@ -80,7 +80,13 @@ class ModelClass:
 
     @cached_property
     def sizes(self) -> dict[str, tuple[str, ...]] | None:
-        """`linen_sizes`, with its default filled in. `None` if it is not literal."""
+        """`linen_sizes`, with its default or the examples filled in. `None` if it is not literal."""
+        if node := self.data("linen_examples"):
+            examples, call = literal(node), self.method("__call__")
+            if not isinstance(examples, tuple) or call is None:
+                return None
+            own = {arg.arg for arg in parameters(call.args)}
+            return {name: (name if name in own else name.removeprefix("example_"),) for name in examples}
         if node := self.data("linen_sizes"):
             sizes = literal(node)
             if not isinstance(sizes, dict):

@@ -12,7 +12,7 @@ from nnx_codemod.callers.lookup import Lookup
 
 DATA = frozenset(
     f"linen_{name}"
-    for name in "names sizes state on_use flags fields factories lifts stacks jit intercepted format".split()
+    for name in "names sizes examples state on_use setup flags fields factories lifts stacks jit intercepted format".split()
 )
 _ADAPTER = "nnx_runtime.NNXToLinen"
 #: These read the data of whatever model they are given.

@@ -19,19 +19,12 @@ def load(root: Path) -> Mapping[ClassId, Observed]:
 
 
 def _summary(cases: Sequence[Case]) -> Observed:
-    ranks: dict[tuple[str, str], set[int | None]] = defaultdict(set)
-    for case in cases:
-        for name, value in case.arguments.items():
-            if value is not None:
-                is_array = isinstance(value, dict) and value["kind"] == "array"
-                ranks[case.method, name].add(len(value["shape"]) if is_array else None)
     callables = {}
     for name in {name for case in cases for name in case.fields}:
         held = {_dotted(case.fields[name], case) for case in cases if case.fields.get(name) is not None}
         if held and None not in held:
             callables[name] = frozenset(filter(None, held))
-    agreed = {key: rank for key, (rank, *others) in ranks.items() if rank is not None and not others}
-    return Observed(ranks=agreed, callables=callables)
+    return Observed(callables)
 
 
 def _dotted(value: Value, case: Case) -> str | None:

@@ -20,6 +20,7 @@ from nnx_codemod.verify.worker.numerics import Arrays, Mismatch, Results, check_
 from nnx_codemod.verify.worker.original import Original, ones
 from nnx_codemod.verify.worker.worlds import Version
 from nnx_runtime import NNXToLinen, boxes, lazy_init, sharding
+from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout, show, state_paths
 from nnx_runtime.weights import WeightMismatchError, load_linen_variables, to_linen_variables
 from nnx_runtime.wrapper.lazy import NeedsDataError
@@ -59,8 +60,12 @@ class Converted:
         streams = sorted(self.original.streams - {"default"})
         with self.world.active():  # and no mesh, since Linen needed none to construct a module
             rngs = nnx.Rngs(seed, **{name: seed + 1000 * number for number, name in enumerate(streams, 1)})
+            # The original was initialised on ones, which an example input may have to match.
+            stand_in = (
+                abstract if migration_data(self.cls).examples is None else lambda array: ones(abstract(array))
+            )
             calls = [
-                (call.method, *self._decoder().arguments(call, [abstract(array) for array in call.arrays]))
+                (call.method, *self._decoder().arguments(call, [stand_in(array) for array in call.arrays]))
                 for call in self.original.builders
             ]
             fields, variables = self._decoder().named(self.case.fields), self.original.nested(

@@ -50,7 +50,7 @@ class Devices:
 
 def start(axes: Sequence[Sequence[Any]] | None, max_memory: int | None, hosts: Any, cache: str) -> Devices:
     """Set JAX up. This must come before anything that touches a device."""
-    devices = Devices(None if axes is None else [(name, size) for name, size in axes], max_memory)
+    devices = Devices(None if axes is None else tuple((name, size) for name, size in axes), max_memory)
     wanted = math.prod(size for _, size in devices.axes) if devices.axes else SIMULATED_DEVICES
     if hosts:
         given = {"num_processes": hosts["count"], "process_id": hosts["index"]}

@@ -24,12 +24,12 @@ def construct(
 ) -> Any:
     """Call the constructor with the old fields, and the sizes that the calls or the Linen variables give."""
     known: dict[str, Any] = {}
-    for method, args, kwargs in calls:
-        given = sizes.from_call(cls, method, getattr(cls, method), tuple(args), kwargs)
-        known |= {name: size for name, size in given.items() if known.get(name) is None}
     holder = NNXToLinen.of(cls)(**fields)  # It only holds the fields, and is never called.
+    for method, args, kwargs in calls:
+        given = sizes.from_call(holder, cls, method, getattr(cls, method), tuple(args), kwargs)
+        known |= {name: size for name, size in given.items() if known.get(name) is None}
     if migration_data(cls).sizes.keys() - known.keys():
-        known |= solver.Search(holder, Store(core.bind(variables)), known).solve().guess
+        known = dict(solver.Search(holder, Store(core.bind(variables)), known).solve().session.sizes)
     return construction.construct(cls, holder, known, rngs, lambda module: LinenToNNX(module, rngs))
 
 
