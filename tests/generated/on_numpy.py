@@ -3,10 +3,15 @@
 Each generated program has new shapes, and XLA would spend most of the time compiling for them.
 """
 
+from contextvars import ContextVar
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from scipy import special
+
+_ROUNDS = ContextVar("rounds", default=True)
 
 ELEMENTWISE = {
     **{
@@ -66,13 +71,20 @@ def _pad(x, value, *, padding_config):
 def _convolve(
     image, kernel, *, dimension_numbers, padding, window_strides, lhs_dilation, rhs_dilation, **others
 ):
-    steps = (*window_strides, *rhs_dilation, others["feature_group_count"], others["batch_group_count"])
-    if image.ndim != 3 or set(steps) != {1}:
+    if (others["feature_group_count"], others["batch_group_count"]) != (1, 1):
         return NotImplemented
     image, kernel = image.transpose(dimension_numbers[0]), kernel.transpose(dimension_numbers[1])
-    image = _pad(image, 0.0, padding_config=[(0, 0, 0), (0, 0, 0), (*padding[0], lhs_dilation[0] - 1)])
-    windows = np.lib.stride_tricks.sliding_window_view(image, kernel.shape[2], axis=2)
-    return np.einsum("nctw,ocw->not", windows, kernel).transpose(np.argsort(dimension_numbers[2]))
+    whole, axes = [(0, 0, 0)] * 2, range(2, image.ndim)
+    image = _pad(
+        image, 0.0, padding_config=whole + [(*ends, n - 1) for ends, n in zip(padding, lhs_dilation)]
+    )
+    kernel = _pad(kernel, 0.0, padding_config=whole + [(0, 0, n - 1) for n in rhs_dilation])
+    if any(image.shape[axis] < kernel.shape[axis] for axis in axes):
+        return NotImplemented
+    windows = np.lib.stride_tricks.sliding_window_view(image, kernel.shape[2:], axis=tuple(axes))
+    windows = windows[:, :, *(slice(None, None, stride) for stride in window_strides)]
+    result = np.tensordot(windows, kernel, ([1, *range(image.ndim, windows.ndim)], [1, *axes]))
+    return np.moveaxis(result, -1, 1).transpose(np.argsort(dimension_numbers[2]))
 
 
 def _random_bits(key, *, bit_width, shape, num_streams=1, **_):
@@ -117,6 +129,9 @@ OTHERS = {
     "slice": lambda x, *, start_indices, limit_indices, strides: x[
         tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
     ],
+    "iota": lambda *, shape, dimension, **_: np.indices(shape)[dimension],
+    "tile": lambda x, *, reps: np.tile(x, reps),
+    "stack": lambda *parts, axis: np.stack(parts, axis),
     "reduce_sum": lambda x, *, axes, **_: np.sum(x, tuple(axes)),
     "reduce_max": lambda x, *, axes, **_: np.max(x, tuple(axes)),
     "integer_pow": lambda x, *, y: x**y,
@@ -137,18 +152,24 @@ def _is_key(variable):
     return jax.dtypes.issubdtype(variable.aval.dtype, jax.dtypes.prng_key)
 
 
+def _narrowed(variable, value):
+    return value.astype(jnp.bfloat16) if variable.aval.dtype == jnp.bfloat16 else value
+
+
 def _apply(equation, args):
     primitive, parameters = equation.primitive, equation.params
     if primitive.name in CALLS:
         return _evaluate(parameters[CALLS[primitive.name]], args)
-    result = NotImplemented
+    result, exact = NotImplemented, list(map(_narrowed, equation.invars, args))
+    if primitive.name == "bitcast_convert_type":
+        args = exact
     if not any(map(_is_key, equation.outvars)):
         if primitive.name in ELEMENTWISE:
             result = ELEMENTWISE[primitive.name](*args)
         elif primitive.name in OTHERS:
             result = OTHERS[primitive.name](*args, **parameters)
     if result is NotImplemented:
-        result = primitive.bind(*args, **parameters)
+        result = primitive.bind(*exact, **parameters)
     return result if isinstance(result, list | tuple) else [result]
 
 
@@ -156,11 +177,11 @@ def _evaluate(traced, args):
     jaxpr, values = getattr(traced, "jaxpr", traced), {}
 
     def typed(variable, value):
-        return (
-            value
-            if _is_key(variable)
-            else np.asarray(value).astype(variable.aval.dtype).reshape(variable.aval.shape)
-        )
+        if _is_key(variable):
+            return value
+        dtype = variable.aval.dtype
+        dtype = np.float32 if dtype == jnp.bfloat16 and not _ROUNDS.get() else dtype
+        return np.asarray(value).astype(dtype).reshape(variable.aval.shape)
 
     def read(variable):
         return typed(variable, variable.val) if isinstance(variable, Literal) else values[variable]
@@ -176,7 +197,13 @@ def _evaluate(traced, args):
     return [read(variable) for variable in jaxpr.outvars]
 
 
-def on_numpy(function, *args):
+def on_numpy(function, *args, rounds=True):
+    """Without `rounds`, bfloat16 is computed as float32 until the end, so the order of a sum hardly matters."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-    with np.errstate(all="ignore"):
-        return jax.tree.unflatten(jax.tree.structure(shapes), _evaluate(traced, jax.tree.leaves(args)))
+    token = _ROUNDS.set(rounds)
+    try:
+        with np.errstate(all="ignore"):
+            results = map(_narrowed, traced.jaxpr.outvars, _evaluate(traced, jax.tree.leaves(args)))
+            return jax.tree.unflatten(jax.tree.structure(shapes), list(results))
+    finally:
+        _ROUNDS.reset(token)

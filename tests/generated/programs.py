@@ -1,38 +1,68 @@
-"""Linen programs as data: the constructs, and the Hypothesis strategy that combines them."""
+"""Linen programs as data: the grammar, and the random draw of a program's steps."""
 
+import random
 import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-import hypothesis
-from hypothesis import strategies as st
+#: The files of the grammar, each with its share of the steps.
+TOPICS = {"constructs.txt": 3, "python.txt": 4, "shapes.txt": 4}
+RANKS = (3, 3, 3, 3, 1, 2, 2, 4, 4, 5)
 
 
 @dataclass(frozen=True)
 class Construct:
+    topic: str
     tags: frozenset[str]
     #: Text for `call`, `setup`, `class` and `file`.
     sections: dict[str, str]
 
+    @property
+    def text(self):
+        return "\n".join(self.sections.values())
 
-def _read_constructs():
-    _, *entries = re.split(r"^== ", Path(__file__).with_name("constructs.txt").read_text(), flags=re.M)
+    def option(self, key, default=None):
+        """The value of the tag `key=value`."""
+        return next((tag.partition("=")[2] for tag in self.tags if tag.startswith(f"{key}=")), default)
+
+    def suits(self, rank):
+        return str(rank) in self.option("ranks", str(rank))
+
+
+def _entries(topic):
+    _, *entries = re.split(r"^== ", Path(__file__).with_name(topic).read_text("utf-8"), flags=re.M)
     for entry in entries:
         header, text = entry.split("\n", 1)
-        name, *tags = header.split()
-        parts = ["call", *re.split(r"^-- (\w+)\n", text, flags=re.M)]
-        yield name, Construct(
-            frozenset(tags), {key: text.strip() for key, text in zip(parts[::2], parts[1::2])}
-        )
+        if not header.endswith(":"):
+            yield header, text
+            continue
+        for line in text.strip().splitlines():
+            name, code = line.split(":", 1)
+            yield header + name, code
 
 
-CONSTRUCTS = dict(_read_constructs())
+def _read_grammar():
+    sorts = defaultdict(dict)
+    for topic in TOPICS:
+        for header, text in _entries(topic):
+            title, *tags = header.split()
+            sort, _, name = title.rpartition(":")
+            parts = ["call", *re.split(r"^-- (\w+)\n", text, flags=re.M)]
+            sections = {key: text.strip() for key, text in zip(parts[::2], parts[1::2])}
+            assert name not in sorts[sort], f"{title} is defined twice"
+            sorts[sort][name] = Construct(topic, frozenset(tags), sections)
+    return sorts.pop(""), dict(sorts)
+
+
+#: Steps by name, and the fragments that fill their slots by sort and name.
+CONSTRUCTS, FRAGMENTS = _read_grammar()
 
 
 @dataclass(frozen=True)
 class Step:
     construct: str
-    #: Seeds the choice of widths, layers and names. Zero takes the plainest of each, here and below.
+    #: Seeds the choice of fragments, widths and names. Zero takes the plainest of each, here and below.
     seed: int = 0
     body: tuple["Step", ...] = ()
 
@@ -52,72 +82,67 @@ class Program:
     classes: tuple[Class, ...]
     format_seed: int = 0
     config_seed: int = 0
+    rank: int = 3
+    #: Single choices, by seed and key, that the shrinker has set to the plainest option.
+    undone: frozenset[tuple[int, str]] = frozenset()
 
 
-# Hypothesis mixes in integers of 100 and up that it finds in the project's source. With every choice below
-# that, a seed draws the same programs after the source has changed.
-seeds = st.builds(lambda high, low: 100 * high + low, st.integers(0, 99), st.integers(0, 99))
+class _Draw:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.rank = self.random.choice(RANKS)
+
+    def seed(self):
+        return self.random.randrange(1, 10**9)
+
+    def names(self, needs, without):
+        return [
+            name
+            for name, construct in CONSTRUCTS.items()
+            if needs <= construct.tags and not without & construct.tags and construct.suits(self.rank)
+        ]
+
+    def step(self, needs, without, depth):
+        names = self.names(needs, without)
+        if "held" not in without and self.random.random() < 0.7:
+            # A holder is only of interest if what follows uses it, in loops and branches too.
+            chosen = "held" if depth > 1 or self.random.random() < 0.6 else "nests"
+            names = [name for name in names if chosen in CONSTRUCTS[name].tags] or names
+        topics = [topic for topic in TOPICS if any(CONSTRUCTS[name].topic == topic for name in names)]
+        [topic] = self.random.choices(topics, [TOPICS[topic] for topic in topics])
+        names = [name for name in names if CONSTRUCTS[name].topic == topic]
+        [name] = self.random.choices(names, [int(CONSTRUCTS[name].option("weight", 1)) for name in names])
+        construct, body = CONSTRUCTS[name], ()
+        if "$BODY" in construct.text and depth < 2:
+            without = (without | {"once"}) - ({"held"} if construct.option("holds") else set())
+            body = tuple(self.step(needs, without, depth + 1) for _ in range(self.random.choice([1, 1, 2])))
+        return Step(name, self.seed(), body)
+
+    def a_class(self, is_first):
+        needs = {"plain"} if self.random.random() < 0.15 else set()
+        without = {"held", "child"} if is_first else {"held"}
+        steps = [self.step(needs, without, 0) for _ in range(self.random.choice([1, 1, 2, 2, 3]))]
+        extends = not is_first and self.random.random() < 0.2
+        if not is_first and not extends:
+            use = self.random.choice(self.names(needs | {"child"}, set()))
+            steps.insert(self.random.randint(0, len(steps)), Step(use, self.seed()))
+        if self.random.random() < 0.7:  # a wrong size shows only in a layer that takes it
+            steps.append(Step("setup-layer" if needs else "layer", self.seed()))
+        return Class(tuple(steps), self.seed(), extends)
 
 
-@st.composite
-def _steps(draw, without, needs, depth=0):
-    names = [name for name, c in CONSTRUCTS.items() if needs <= c.tags and not without & c.tags]
-    nesting = [name for name in names if "$BODY" in "".join(CONSTRUCTS[name].sections.values())]
-    names = [name for name in names if name not in nesting] if depth == 2 else names + nesting
-    steps = []
-    for _ in range(draw(st.integers(1, 2 if depth else 4))):
-        name, body = draw(st.sampled_from(names[draw(st.integers(0, 1)) :: 2])), ()
-        if name in nesting:
-            body = draw(_steps(without | {"once"}, needs, depth + 1))
-        steps.append(Step(name, draw(seeds), body))
-    return tuple(steps)
+def draw_program(seed, number):
+    """The same program for the same seed, number and grammar."""
+    draw = _Draw(f"{seed}-{number}")
+    classes = tuple(draw.a_class(at == 0) for at in range(draw.random.choice([1, 1, 1, 1, 2, 2, 2, 3])))
+    return Program(classes, draw.seed(), draw.seed(), draw.rank)
 
 
-@st.composite
-def programs(draw):
-    classes = []
-    for _ in range(draw(st.sampled_from([1, 1, 2, 2, 3]))):
-        needs = draw(st.sampled_from([set(), set(), set(), {"plain"}]))
-        steps = list(draw(_steps(set() if classes else {"child"}, needs)))
-        extends = bool(classes) and draw(st.integers(0, 4)) == 4
-        if classes and not extends:
-            uses = [name for name, construct in CONSTRUCTS.items() if needs | {"child"} <= construct.tags]
-            steps.insert(draw(st.integers(0, len(steps))), Step(draw(st.sampled_from(uses)), draw(seeds)))
-        classes.append(Class(tuple(steps), draw(seeds), extends))
-    return Program(tuple(classes), draw(seeds), draw(seeds))
-
-
-def draw_programs(count, seed):
-    """`count` different programs, the same ones for the same seed and version of Hypothesis."""
-    found = {}
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=8 * count,
-        phases=[hypothesis.Phase.generate],
-        database=None,
-        deadline=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(programs())
-    def collect(program):
-        found[program] = None
-
-    collect()
-    # Hypothesis follows each example with near copies of it, which would teach little at this price.
-    return list(found)[::-1][:: max(len(found) // count, 1)][:count]
-
-
-def one_of_each(seed=0):
-    """For each construct, a program that has it between two layers."""
-    layer = Step("layer")
-    return {
-        name: Program(
-            (
-                *[Class((layer,))] * ("child" in construct.tags),
-                Class((layer, Step(name, seed, (layer,)), layer), seed),
-            ),
-            seed,
-        )
-        for name, construct in CONSTRUCTS.items()
-    }
+def with_construct(name, seed=0):
+    """A program that has the construct between two layers."""
+    construct, layer = CONSTRUCTS[name], Step("layer")
+    step = Step(name, seed, (layer,) if "$BODY" in construct.text else ())
+    if "held" in construct.tags:
+        step = Step("mutated-dict", 0, (step,))
+    classes = (*[Class((layer,))] * ("child" in construct.tags), Class((layer, step, layer), seed))
+    return Program(classes, seed, rank=next(filter(construct.suits, RANKS)))
