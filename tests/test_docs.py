@@ -1,6 +1,7 @@
 """The examples and links of the README and docs/ hold. `scripts/refresh` brings each "after" up to date."""
 
 import ast
+import itertools
 import re
 import shlex
 from pathlib import Path
@@ -14,7 +15,7 @@ from tests.compiler.harness import converted
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-#: Their first two Python examples are a Linen program and the tool's output for it.
+#: In these, each Linen program is followed by the tool's output for it.
 BEFORE_AND_AFTER = [ROOT / "README.md", ROOT / "docs" / "migration-guide.md"]
 
 
@@ -30,14 +31,19 @@ def prose(page):
     return re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))
 
 
+def pairs(page):
+    return [pair for pair in itertools.pairwise(blocks(page, "python")) if "(nn.Module)" in pair[0]]
+
+
 def output_for(source):
     return converted({"model.py": source}).files["model.py"]
 
 
 @each(BEFORE_AND_AFTER)
 def test_after_is_the_output_for_before(page):
-    before, after, *_ = blocks(page, "python")
-    assert before != after == output_for(before), "run `scripts/refresh`"
+    assert pairs(page)
+    for before, after in pairs(page):
+        assert before != after == output_for(before), "run `scripts/refresh`"
 
 
 @each(BEFORE_AND_AFTER)
@@ -92,6 +98,9 @@ def test_the_limits_name_real_codes():
 
 
 if __name__ == "__main__":
-    for page in BEFORE_AND_AFTER:
-        before, after, *_ = blocks(page, "python")
-        page.write_text(page.read_text("utf-8").replace(after, output_for(before), 1), "utf-8")
+    for path in BEFORE_AND_AFTER:
+        for source, stale in pairs(path):
+            text = path.read_text("utf-8")
+            path.write_text(
+                text.replace(f"```python\n{stale}```", f"```python\n{output_for(source)}```"), "utf-8"
+            )

@@ -22,6 +22,19 @@ A layer that is given one of the options in the last column, in its constructor 
 (`layer-option`). [Limits](limits.md#layers) has the other such cases, and the [runtime](runtime.md#exact-layers) describes
 the layers that it supplies."""
 
+CORRECTIONS = """\
+Where a twin differs from Linen's layer, the converted code corrects it.
+
+| Layer | The code has | Without it |
+|---|---|---|
+| `BatchNorm`, and other norms with a `dtype` that may not be float32 | `promote_dtype=_keep_dtypes` | NNX casts the input, weights and statistics before normalising |
+| `BatchNorm`, in a project that mentions `enable_x64`, complex numbers or an FFT | `nnx_runtime.BatchNorm` | The statistics stay float32 |
+| `GroupNorm`, unless the class shows that its input has two axes or more | `nnx_runtime.GroupNorm` | A lone vector fails |
+| `Embed`, unless its `dtype` is written out | `.dtype = None`, or the given value | A table that is cast later is cast back |
+| Attention, unless it has a constant `dropout_rate` above 0 | `attention_fn=_unfused_attention` | The softmax is in float32, `precision` is ignored, and some masks do not broadcast |
+| A cell | The width of its carry, which may be a new argument | It would be as wide as `features` |
+| An LSTM cell, in a project that mentions `enable_x64` | Linen's `recurrent_kernel_init` | A key gives other weights |"""
+
 #: Heading, what happens, and the names that it happens to.
 GROUPS = [
     (
@@ -83,15 +96,19 @@ def short(dotted):
     return dotted.removeprefix("flax.")
 
 
+def twins(rule):
+    return " or ".join(f"`{short(twin)}`" for twin in (rule.twin, rule.exact_twin) if twin)
+
+
 def page():
     layers = [
-        f"| `{name}` | `{short(rule.twin)}` | {listed(rule.linen_only)} |"
-        for name, rule in sorted(LAYERS.items())
+        f"| `{name}` | {twins(rule)} | {listed(rule.linen_only)} |" for name, rule in sorted(LAYERS.items())
     ]
     moved = {name: twin for name, twin in sorted(names.RENAMED.items()) if twin != f"flax.nnx.{name}"}
     blocks = [
         INTRODUCTION,
         "\n".join(["| Linen | Becomes | Wrapped if given |", "|---|---|---|", *layers]),
+        CORRECTIONS,
         "## Functions with a twin",
         f"These have the same name in `nnx`: {listed(names.RENAMED.keys() - moved.keys())}.",
         "\n".join(
