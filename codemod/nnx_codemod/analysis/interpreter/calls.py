@@ -106,6 +106,8 @@ def call(m: Machine, node: ast.Call) -> Value:
     if is_followed:  # the interpreter has seen the plain ones, and the code that was merely handed an object
         possible = [c for c in possible if c.is_seen and not c.is_plain and c.target in dict(parts)]
     mutation.note_changes(m, node, possible, level)
+    if possible and not is_followed:
+        m.unrepeated |= m.touched_by(filter(None, map(code_of, (function, *arguments.values))))
     if m.effects != effects and not holds(result, Layer):
         m.found.effectful_calls.add(node)
     if m.effects != effects or not _may_be_repeated(m, node, function, result):

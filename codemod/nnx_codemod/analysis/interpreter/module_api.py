@@ -13,6 +13,7 @@ from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction, dry_run, variable_access
 from nnx_codemod.analysis.interpreter.quoting import argument, key_for_initializer, quoted_code, stream
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.program import With
 from nnx_codemod.analysis.site import Member, Site, Source
 from nnx_codemod.analysis.symbols import (
     LOOSE,
@@ -161,7 +162,10 @@ def _initial_value(
     first = rest.bound(["shape"]).get("shape")
     if key is not None and not isinstance(init.value, Function):
         return code, Array(m.geometry.sizes(first.value) if first else unknown_shape())
-    content = m.apply(init.value, given, node)
+    with m.inside(
+        With(Unknown()).body if m.volatile else m.block
+    ):  # `code` runs it, and it must not run twice
+        content = m.apply(init.value, given, node)
     if (
         not isinstance(content, Array)
         and first

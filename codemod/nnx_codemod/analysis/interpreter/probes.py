@@ -78,13 +78,9 @@ def shadow_result(m: Machine, node: ast.Return, value: Value) -> None:
 
 
 def as_binary(m: Machine, node: ast.AugAssign, value: Value) -> ast.expr | None:
-    """For `x += y`, whose shape is nearly always that of `x`."""
+    """For `x += y`: `x`, if the shape stays the same."""
     old = m.values.get(node.target)
-    return (
-        node.target
-        if isinstance(old, Array) and isinstance(value, Array) and len(old.shape) == len(value.shape)
-        else None
-    )
+    return node.target if isinstance(old, Array) and m.geometry.of(old) == m.geometry.of(value) else None
 
 
 def measured(m: Machine, value: Value, node: ast.expr | None) -> Value:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NoReturn, Protocol
 
 from nnx_codemod.analysis.availability import dependence
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.dependencies import settled
 from nnx_codemod.analysis.effects import Effects
 from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.geometry import Geometry
@@ -375,10 +374,12 @@ class Machine:
         self.turns += 1
         if step.touches:
             self.last_touch = step.turn
-            if isinstance(step, Assign) and (source := settled(step.value)) in self.volatile:
-                self.volatile.setdefault(step.target, self.volatile[source])
-            for item in step.targets if isinstance(step, Loop) else ():
-                self.volatile[item] = min(step.touches, key=lambda variable: variable[1])
+            # What is made of such an object may hold it. `after_reading` decides for its own variables.
+            holders = (
+                step.targets if isinstance(step, Loop) else [var for var in step.writes if not var.generated]
+            )
+            for holder in holders:
+                self.volatile.setdefault(holder, min(step.touches, key=lambda variable: variable[1]))
         self.homes.update(dict.fromkeys(step.writes, self.home))
 
     def define(self, name: str, value: Sym, *, generated: bool = False, keep: bool = False) -> Var:

@@ -94,6 +94,9 @@ def _augmented(m: Machine, node: ast.AugAssign) -> None:
     if name and changes_object and not mutation.is_modelled(m, node.target, operand, rebinds=True):
         if isinstance(var := code and settled(code), Var):
             m.emit(Line(text(var, f" {OPERATORS[type(node.op)]}= ", change or Unknown()), keep=m.frame.keeps))
+        elif name in m.locals:
+            m.locals[name] = Opaque()
+        m.locals.pop(f"~{name}", None)  # what a probe knew of it
     elif m.is_dry and dependence(code_of(value)):
         assign(m, node.target, value)  # not in place, as an example may be an array of NumPy's
     elif name and code is not None and change is not None and not name.startswith("self."):
