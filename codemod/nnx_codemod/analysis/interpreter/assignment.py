@@ -252,9 +252,14 @@ def _unpack(m: Machine, target: ast.Tuple | ast.List, value: Value, source: ast.
     values = unpacked(m, value, len(parts), star)
     code, names = stored_code(value), [variable_name(part) for part in parts]
     is_whole = code is not None and not holds(value, Layer, Weight) and None not in names
-    is_whole &= not any((m.frame.node, name) in m.unmodelled for name in names)
+    is_iterator = code is not None and bool(m.touched_by([code]))  # for all that is known
+    is_whole &= is_iterator or not any((m.frame.node, name) in m.unmodelled for name in names)
     level = dependence(code) if m.is_dry else Dependence.NONE
-    if code is not None and is_whole and (m.frame.keeps or level or not all(map(code_of, values))):
+    if (
+        code is not None
+        and is_whole
+        and (m.frame.keeps or level or is_iterator or not all(map(code_of, values)))
+    ):
         if not any(
             holds(part, Array) and name.startswith("self.") for part, name in zip(values, names) if name
         ):
@@ -270,7 +275,7 @@ def _unpack(m: Machine, target: ast.Tuple | ast.List, value: Value, source: ast.
                 Line(text(left, f"{comma} = ", code), tuple(variables), keep=m.frame.keeps, origin=m.origin)
             )
             for var, held in zip(variables, values):
-                var.definition = None if level else var.definition
+                var.definition = None if level or is_iterator else var.definition
                 (m.attributes if var.name.startswith("self.") else m.locals)[var.name] = with_code(
                     held, Example(var, level) if level else var
                 )
