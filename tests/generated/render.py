@@ -342,9 +342,7 @@ def render(program):
 
     def file(text, imports=""):
         used = "".join(f"{line}\n" for name, line in LIBRARIES.items() if re.search(rf"\b{name}\.", text))
-        return f"{future}{used}{HEADER}{statement}\n{imports}\nWIDTH = 6\n\n\n{text}".replace(
-            "\n", newline
-        )
+        return f"{future}{used}{HEADER}{statement}\n{imports}\nWIDTH = 6\n\n\n{text}".replace("\n", newline)
 
     texts, names, written, class_count = [], [], None, 0
     for at, spec in enumerate(program.classes):
