@@ -1,6 +1,7 @@
 """Converted layers follow Linen's dtypes when the weights are cast after `init`, or the inputs are not float32."""
 
 import contextlib
+import dataclasses
 import warnings
 
 import jax
@@ -17,6 +18,7 @@ from tests.runtime.parity import perturbed
 ATTEND = "embed = nn.Embed(7, 4)\nx = embed(x.argmax(-1)), embed.attend(x)"
 TRAINING = "x = nn.BatchNorm(False, momentum=0.9)(x)"
 WIDE = '# Runs with "jax_enable_x64".'
+HALF = "# Runs in bfloat16."
 BLOCK = """
 class Block(nn.Module):
     norm: Callable = nn.BatchNorm
@@ -84,6 +86,9 @@ def precision(dtype):
 @pytest.mark.parametrize("name", CASTS)
 def test_dtypes_are_linens(name):
     case, dtype, dtypes = CASTS[name]
+    # The adapter is exact whatever the source says. The class itself is if the project names the precision.
+    unaware = converted(case.program)
+    case = dataclasses.replace(case, source=f"{WIDE if dtype == 'float64' else HALF}\n{case.source}")
     result, runner = converted(case.program), Runner(case)
     assert set(result.outcomes.values()) == {"native"}
     assert converted(result.files).files == result.files
@@ -93,6 +98,8 @@ def test_dtypes_are_linens(name):
             initial = program.model.init(jax.random.key(0), x)
             variables = cast(initial, dtypes)
             expected = program.model.apply(variables, x, mutable="batch_stats")
+        with imported(unaware.files) as program:
+            assert_identical(program.model.apply(variables, x, mutable="batch_stats"), expected)
         with imported(result.files) as program:
             assert_identical(program.model.init(jax.random.key(0), x), initial)
             assert_identical(program.model.apply(variables, x, mutable="batch_stats"), expected)

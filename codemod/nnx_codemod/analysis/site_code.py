@@ -147,7 +147,7 @@ def _flax_layer(m: Machine, site: Site, rule: LayerRule, uses: list[Use], depend
         if rule.holds or rule.linen == "Einsum"
         else _shared_arguments(site, rule.fields, rule.renamed, arguments)
     )
-    shared = shared and shared | {name: arguments[name] for name in rule.half_precision if name in added}
+    shared = shared and shared | {name: arguments[name] for name in rule.other_precisions if name in added}
     positional = []
     for name in rule.positional:
         if name not in arguments or name in shared:

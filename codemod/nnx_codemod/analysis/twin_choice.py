@@ -33,12 +33,13 @@ def named_twin(m: Machine, rule: LayerRule, site: Site | None = None) -> tuple[S
         return Library(rule.twin), {
             "recurrent_kernel_init": call(Library("flax.nnx.initializers.orthogonal"))
         }
-    return Library(rule.twin), dict(for_half_precision(m.index, rule))
+    return Library(rule.twin), dict(for_other_precisions(m.index, rule))
 
 
-def for_half_precision(index: Index, rule: LayerRule) -> Mapping[str, Sym]:
-    """The arguments that only matter if the project may cast its weights or inputs down."""
-    return rule.half_precision if may_cast_down(index) else {}
+def for_other_precisions(index: Index, rule: LayerRule) -> Mapping[str, Sym]:
+    """The arguments that only matter if the project may use another precision than float32."""
+    is_needed = may_cast_down(index) or any(index.paths_with(word) for word in _DOUBLE)
+    return rule.other_precisions if is_needed else {}
 
 
 def may_cast_down(index: Index) -> bool:

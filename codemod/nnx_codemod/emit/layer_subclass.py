@@ -6,7 +6,7 @@ import ast
 
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.layer_subclasses import HOOK, base_rule, new_defaults, weight_declaration
-from nnx_codemod.analysis.twin_choice import for_half_precision
+from nnx_codemod.analysis.twin_choice import for_other_precisions
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.layout import Statement, lines_of
@@ -51,7 +51,7 @@ class LayerConstructor(Constructor):
         body = [Statement(f"super().__init__({', '.join(arguments)}, **kwargs)")]
         render, string = Renderer(self.output, self.cls.node), self.output.formatter.string
         defaults = new_defaults(self.cls, rule)
-        if for_half_precision(self.cls.index, rule) or (
+        if for_other_precisions(self.cls.index, rule) or (
             rule.noun == "norm" and {"dtype", "param_dtype"} & defaults.keys()
         ):
             body.insert(0, Statement(f"kwargs.setdefault({string('promote_dtype')}, {render(KEEP_DTYPES)})"))
@@ -62,7 +62,7 @@ class LayerConstructor(Constructor):
 
     def text(self, base: Constructor | None, indent: str, docstring: str, *, is_needed: bool) -> str | None:
         is_needed = (
-            bool(self.cls.fields or for_half_precision(self.cls.index, self.rule))
+            bool(self.cls.fields or for_other_precisions(self.cls.index, self.rule))
             or self.rule.linen == "Embed"
         )
         return super().text(base, indent, docstring, is_needed=True) if is_needed else None

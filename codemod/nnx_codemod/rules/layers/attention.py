@@ -109,7 +109,7 @@ _DOT_PRODUCT = LayerRule(
     ),
     flag="deterministic",
     adjust=_adjust,
-    half_precision={"attention_fn": _UNFUSED},
+    other_precisions={"attention_fn": _UNFUSED},
     has_state=True,
 )
 

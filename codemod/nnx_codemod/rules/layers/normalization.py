@@ -63,7 +63,7 @@ RULES = (
         positional_inputs=2,
         flag="use_running_average",
         # Its float32 statistics would widen the result, once the weights are cast to half precision.
-        half_precision={"promote_dtype": KEEP_DTYPES},
+        other_precisions={"promote_dtype": KEEP_DTYPES},
         exact_twin="nnx_runtime.BatchNorm",
         has_state=True,
     ),

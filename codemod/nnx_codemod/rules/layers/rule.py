@@ -75,9 +75,9 @@ class LayerRule:
     adjust: Callable[[dict[str, Sym], Mapping[str, Value]], None] = lambda arguments, fields: None
     #: Attributes to set after construction, given the NNX arguments.
     after: Callable[[dict[str, Sym]], dict[str, Sym]] = lambda arguments: {}
-    #: Arguments that go wherever `twin` is named, in a project that uses half precision.
+    #: Arguments that go wherever `twin` is named, in a project that uses another precision than float32.
     #: A call of a factory field lacks them, since the factory has them.
-    half_precision: Mapping[str, Sym] = field(default_factory=dict)
+    other_precisions: Mapping[str, Sym] = field(default_factory=dict)
     #: A subclass of `twin`, for the inputs that it gets wrong; see `analysis.twin_choice`.
     exact_twin: str | None = None
     methods: tuple[str, ...] = ("__call__",)
