@@ -241,7 +241,7 @@ class Site:
 
 def _keep_precision(norm: Any) -> None:
     """NNX's norms cast an integer input to the weights' dtype, and new statistics to that of the old ones."""
-    if norm.dtype is None and norm.promote_dtype is dtypes.promote_dtype:
+    if norm.promote_dtype is dtypes.promote_dtype:
         norm.promote_dtype = keep_dtypes
     for statistic in (norm.mean, norm.var) if isinstance(norm, nnx.BatchNorm) else ():
         if type(statistic) is nnx.BatchStat:
