@@ -330,7 +330,7 @@ class _Probe:
             or (code_of(value) is not None and isinstance(value, Sym))
         ):
             return self._static(value)
-        if node.id in _EVALUATION_FLAGS and not holds(value, Array):
+        if node.id in _EVALUATION_FLAGS and not holds(value, Array, Seq):
             return _EVALUATION_FLAGS[node.id]
         if not holds(value, Array, Input, Opaque):
             return self._static(value)
