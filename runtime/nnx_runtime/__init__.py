@@ -9,7 +9,7 @@ from nnx_runtime.layers.rnn import RNN
 from nnx_runtime.layers.weight_norms import SpectralNorm, WeightNorm
 from nnx_runtime.sharding import partition_specs
 from nnx_runtime.weights import load_linen_variables, to_linen_variables
-from nnx_runtime.wrapper.lazy import lazy_init
+from nnx_runtime.wrapper.lazy_init import lazy_init
 from nnx_runtime.wrapper.module import LinenToNNX
 
 __all__ = [

@@ -1,29 +1,23 @@
-"""Every use of a private name of Flax, in one place."""
+"""The private names of Flax and JAX that the runtime reads or sets. Those that it wraps are in `hooks`."""
 
 import contextlib
 import contextvars
-import dataclasses
-import functools
 import hashlib
 import inspect
-import sys
-import traceback
-import types
-import warnings
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import flax
 import flax.linen as nn
-import jax
 from flax import nnx
-from flax.linen import kw_only_dataclasses
+from flax.core import meta
+from flax.linen import kw_only_dataclasses, spmd
 from flax.linen import module as linen_module
 from flax.nnx import pytreelib, tracers
 
-_accepting_data = contextvars.ContextVar("accepting_data", default=False)
-_written: contextvars.ContextVar[dict | None] = contextvars.ContextVar("written", default=None)
+_keeping_gradients: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar(
+    "keeping_gradients", default=()
+)
 
 
 def attributes(node: nnx.Pytree) -> dict[str, Any]:
@@ -46,15 +40,27 @@ def can_update(variable: nnx.Variable) -> bool:
     return variable._can_update
 
 
-def _can_update_unless_asked_by_batch_norm(variable: nnx.Variable) -> bool:
-    asker = sys._getframe(1).f_code
-    is_batch_norm = asker is inspect.unwrap(nnx.BatchNorm.__call__).__code__
-    return not is_batch_norm and nnx.Variable._can_update.fget(variable)  # type: ignore[attr-defined]
+@contextlib.contextmanager
+def differentiable_statistics(module: nnx.Module) -> Iterator[None]:
+    """If `module` is a BatchNorm, its new statistics carry gradients, as Linen's do.
+
+    `nnx.BatchNorm` stops them, unless the variables claim that they cannot be updated; it then updates them
+    all the same. Their class needs `DIFFERENTIABLE_STATISTICS` among its members to make that claim.
+    """
+    ids = (id(module.mean), id(module.var)) if isinstance(module, nnx.BatchNorm) else ()
+    token = _keeping_gradients.set(ids)
+    try:
+        yield
+    finally:
+        _keeping_gradients.reset(token)
 
 
-# For a variable class. `nnx.BatchNorm` stops the gradient of its new statistics, which Linen's does not,
-# unless they say that they cannot be updated. It then updates them all the same.
-DIFFERENTIABLE_STATISTICS = {"_can_update": property(_can_update_unless_asked_by_batch_norm)}
+def _claims_it_can_update(variable: nnx.Variable) -> bool:
+    really = nnx.Variable._can_update.fget(variable)  # type: ignore[attr-defined]
+    return really and id(variable) not in _keeping_gradients.get()
+
+
+DIFFERENTIABLE_STATISTICS = {"_can_update": property(_claims_it_can_update)}
 
 
 def move_to_current_trace(node: nnx.Pytree | nnx.Variable) -> None:
@@ -76,73 +82,6 @@ def look_alike(cls: Any, namespace: dict[str, Any]) -> type:
     return type(cls)(cls.__name__, (cls,), {**names, **namespace}, **options)
 
 
-def _hides_data(value: Any) -> bool:
-    """Whether NNX would refuse `value` as an attribute, for the arrays or modules inside it."""
-    if isinstance(value, dataclasses.Field) or nnx.is_data(value):
-        return False
-    return any(map(nnx.is_data, jax.tree.leaves(value, is_leaf=nnx.is_data)))
-
-
-def _acceptable(value: Any) -> Any:
-    try:
-        return nnx.data(value) if _hides_data(value) else value
-    except (TypeError, ValueError):  # from keys that cannot be sorted
-        return types.MappingProxyType(value) if isinstance(value, Mapping) else value
-
-
-@functools.cache
-def _install_data_gate() -> None:
-    strict = nnx.Pytree._setattr
-
-    def _setattr(self: nnx.Pytree, name: str, value: Any) -> None:
-        strict(self, name, _acceptable(value) if _accepting_data.get() else value)
-
-    nnx.Pytree._setattr = _setattr  # type: ignore[method-assign]
-
-
-@contextlib.contextmanager
-def accepting_data() -> Iterator[None]:
-    """Within this thread and block, store containers of arrays or modules as `nnx.data` unasked, and
-    dicts whose keys have no order as read-only views.
-
-    NNX has no switch for this, so the first use puts a gate before its check.
-    """
-    _install_data_gate()
-    token = _accepting_data.set(True)
-    try:
-        yield
-    finally:
-        _accepting_data.reset(token)
-
-
-@functools.cache
-def _install_write_gate() -> None:
-    plain = nnx.Variable.set_value
-
-    @functools.wraps(plain)
-    def set_value(self: nnx.Variable, /, *args: Any, **kwargs: Any) -> None:
-        if (written := _written.get()) is not None:
-            written.setdefault(id(self), (self, self.get_raw_value()))
-        plain(self, *args, **kwargs)
-
-    nnx.Variable.set_value = set_value  # type: ignore[method-assign, assignment]
-
-
-@contextlib.contextmanager
-def noting_writes() -> Iterator[dict[int, tuple[nnx.Variable, Any]]]:
-    """Within this thread and block, note by its `id` each variable that is written to, with the value before.
-
-    NNX has hooks only for single variables, so the first use puts a gate before `set_value`.
-    """
-    _install_write_gate()
-    written: dict[int, tuple[nnx.Variable, Any]] = {}
-    token = _written.set(written)
-    try:
-        yield written
-    finally:
-        _written.reset(token)
-
-
 @contextlib.contextmanager
 def no_linen_parent() -> Iterator[None]:
     """Linen modules that are created in this block do not attach to the module that is running."""
@@ -151,6 +90,20 @@ def no_linen_parent() -> Iterator[None]:
         yield
     finally:
         linen_module._context.module_stack.pop()
+
+
+def is_linen_running() -> bool:
+    """Whether a method of a Linen module is running, with no `no_linen_parent` block inside it."""
+    return linen_module._context.module_stack[-1] is not None
+
+
+def is_partitioning(initializer: Any) -> bool:
+    """Whether `nn.with_partitioning` or `nn.with_logical_partitioning` made this initializer.
+
+    Neither marks its result, and both give it the name and module of the function that they wrap.
+    """
+    home = initializer.__globals__ if inspect.isfunction(initializer) else None
+    return (home is vars(meta) or home is vars(spmd)) and hasattr(initializer, "__wrapped__")
 
 
 def capture_filter() -> Callable[[nn.Module, str], bool] | None:
@@ -186,52 +139,33 @@ def key_hash(suffix: Sequence[str | int]) -> int:
     return int.from_bytes(digest.digest()[:4])
 
 
-class WatchedCopies(nnx.Module):
-    """Warns when a copy that a JAX transform made is updated under tracing and then dropped."""
+class FlattenObserver(nnx.Module):
+    """Tells its subclasses when JAX or NNX takes it apart, and when JAX puts a copy together."""
+
+    @staticmethod
+    def linen_on_unflatten(copy: Any) -> None:
+        raise NotImplementedError
+
+    def linen_on_flatten(self) -> None:
+        raise NotImplementedError
 
     @classmethod
     def _pytree__unflatten(cls, static: Any, node_attrs: Any) -> Any:
         copy = super()._pytree__unflatten(static, node_attrs)
-        _copies[copy] = None
+        cls.linen_on_unflatten(copy)
         return copy
 
     def _pytree__flatten(self) -> Any:
-        _note_collected(self)
+        self.linen_on_flatten()
         return super()._pytree__flatten()
 
     def _pytree__flatten_with_paths(self) -> Any:
-        _note_collected(self)
+        self.linen_on_flatten()
         return super()._pytree__flatten_with_paths()
 
     def _graph_node_flatten(self) -> Any:
-        _note_collected(self)
+        self.linen_on_flatten()
         return super()._graph_node_flatten()
-
-
-_copies: "weakref.WeakKeyDictionary[Any, weakref.finalize | None]" = weakref.WeakKeyDictionary()
-
-
-def warn_if_dropped(module: WatchedCopies, message: str) -> None:
-    if module in _copies and _copies[module] is None and not _under_nnx_transform():
-        _copies[module] = warning = weakref.finalize(module, warnings.warn, message, RuntimeWarning)
-        warning.atexit = False
-
-
-def _under_nnx_transform() -> bool:
-    """In tree mode these copy modules as JAX does, and collect the updates by other means."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_globals.get("__name__", "").startswith("flax.nnx.transforms") for frame in frames)
-
-
-def _note_collected(module: WatchedCopies) -> None:
-    if warning := _copies.get(module):
-        warning.detach()
-        _copies[module] = None
-
-
-def is_splitting_rngs(frame: types.FrameType) -> bool:
-    """Whether `frame` belongs to `nnx.split_rngs`."""
-    return frame.f_code.co_name in ("_graph_updates_split_rngs", "_split_stream")
 
 
 def variables_of(scope: Any) -> dict[str, Any]:

@@ -21,8 +21,10 @@ WRAPPED_VARIABLES = "linen_variables"
 
 @dataclasses.dataclass(eq=False)
 class ModulePlace:
+    """A module, with its position in the NNX model and in Linen's tree."""
+
     module: Any
-    path: Path  # the way by which it got its name, which for a tied module is one of several
+    path: Path  # in the NNX model; for a shared module, the one that gave it its Linen name
     linen_path: LinenPath
     parent: "ModulePlace | None"
     data: MigrationData
@@ -86,7 +88,7 @@ class Layout:
         self.counters = dict(counters or {})  # of the outermost module's automatic names
         self._named: dict[int, Any] = {}
         self._wrapped: dict[Any, LinenPath] = {}
-        # Second references, which come last: what they refer to may lie outside this model.
+        # Attributes that `linen_names` marks as second references. They get a name only if nothing else gave one.
         self._aliases: collections.deque[tuple[ModulePlace, Path, Any]] = collections.deque()
         root = self._add_module(model, (), (), None)
         self._queue = collections.deque([(root, self.counters)])

@@ -1,4 +1,4 @@
-"""Linen modules, and in `Converted` their NNX twins under the same names."""
+"""Linen modules, and in `Converted` their NNX forms under the same names."""
 
 import flax.linen as nn
 from flax import nnx

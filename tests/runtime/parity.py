@@ -1,4 +1,4 @@
-"""Compare a Linen module with the adapter of its NNX twin."""
+"""Compare a Linen module with the adapter of its NNX form."""
 
 import jax
 import numpy as np

@@ -1,4 +1,4 @@
-"""Modules in an adapter's fields: Flax's own layers run as their twins, and `to_nnx` unwraps them all."""
+"""Modules in an adapter's fields: Flax's own layers run as NNX layers, and `to_nnx` unwraps them all."""
 
 import flax.linen as nn
 import jax
@@ -56,14 +56,14 @@ def test_layers_in_fields_give_a_plain_model():
     assert_same(nnx.jit(lambda model: model(x))(model), original.apply(variables, x))
 
 
-def test_a_twin_keeps_state_keys_and_boxes():
+def test_a_layer_in_a_field_keeps_state_keys_and_boxes():
     init = nn.with_partitioning(nn.initializers.normal(), (None, "model"))
     steps = nn.Dense(3, kernel_init=init), nn.BatchNorm(False), nn.Dropout(0.5, deterministic=False)
     check(LinenChain(steps), NNXToLinen(Chain, steps), x, rngs=DROPOUT, mutable=["batch_stats"])
 
 
 @pytest.mark.parametrize("example, wrapped", [((x,), [nn.LayerNorm]), ((), [nn.LayerNorm, nn.Dense])])
-def test_a_layer_without_a_twin_or_a_size_stays_wrapped(example, wrapped):
+def test_a_layer_without_an_nnx_form_or_a_size_stays_wrapped(example, wrapped):
     adapter = NNXToLinen(Chain, (nn.LayerNorm(feature_axes=1), nn.Dense(2)))
     variables = adapter.init(KEY, x)
     model = adapter.to_nnx(variables, *example)

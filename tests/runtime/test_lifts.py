@@ -253,8 +253,8 @@ def test_nested_scans():
 
         linen_lifts = {"inner": "scan"}
 
-    twin = converted(stacked(NativeGroup), lambda groups, x: scan(groups, x[0], x), "scan")
-    check(lifting(lift, over_rows, Group), twin)
+    adapter = converted(stacked(NativeGroup), lambda groups, x: scan(groups, x[0], x), "scan")
+    check(lifting(lift, over_rows, Group), adapter)
 
 
 def test_a_stateful_linen_field_under_remat():

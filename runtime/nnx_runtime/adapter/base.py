@@ -8,8 +8,8 @@ import flax.linen as nn
 import jax
 from flax import core, nnx
 
-from nnx_runtime import deferred, internals, introspection
-from nnx_runtime.adapter import calls, construction, measuring, nesting, solver, stand_ins
+from nnx_runtime import deferred, internals
+from nnx_runtime.adapter import calls, construction, field_layers, field_modules, result_sizes, solver
 from nnx_runtime.adapter.store import Store
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout
@@ -18,7 +18,7 @@ from nnx_runtime.weights import load_linen_variables
 
 class Adapter(nn.Module):
     nnx_class: ClassVar[Any]
-    linen_stand_in = staticmethod(stand_ins.stand_in)
+    linen_as_nnx_layer = staticmethod(field_layers.as_nnx_layer)
 
     @nn.nowrap
     def __getattr__(self, name: str) -> Any:
@@ -30,7 +30,7 @@ class Adapter(nn.Module):
             for field, alias in migration_data(self.nnx_class).aliases.items():
                 if name == alias:
                     return getattr(self, field)
-            if name in self.__dataclass_fields__ or not introspection.may_assign(self.nnx_class, name):
+            if name in self.__dataclass_fields__:
                 raise
             if (scope := self.scope) is not None:
                 return calls.read_attribute(self, (name,), lambda: Store(scope))
@@ -56,15 +56,17 @@ class Adapter(nn.Module):
             raise TypeError(f"{type(self).__name__} is a Linen class. Wrap it in LinenToNNX, or convert it.")
         cls, adapter = self.nnx_class, self.unbind()[0] if self.scope else self
         known = (
-            measuring.sizes_of_call(adapter, "__call__", cls.__call__, args, kwargs) if args or kwargs else {}
+            result_sizes.sizes_of_call(adapter, "__call__", cls.__call__, args, kwargs)
+            if args or kwargs
+            else {}
         )
         if migration_data(cls).sizes.keys() - known.keys():
             known = dict(solver.Search(adapter, Store(core.bind(variables)), known).solve().session.sizes)
-        noted = nesting.sizes_in_fields(adapter, args, kwargs)
+        noted = field_modules.sizes_in_fields(adapter, args, kwargs)
         keys = {name: stream() for name, stream in (nnx.Rngs(0) if rngs is None else rngs).items()}
         with deferred.deferring() as trace:
             streams = nnx.Rngs(**{name: trace.promise(key, keys[name].copy) for name, key in keys.items()})
-            model = nesting.build(adapter, known, noted, streams)
+            model = field_modules.build(adapter, known, noted, streams)
         layout = Layout(model)
         construction.move_to_current_trace(layout)
         initial = [(place.variable, place.variable.get_raw_value()) for place in layout.variables]

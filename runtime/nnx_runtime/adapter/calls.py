@@ -11,10 +11,10 @@ import jax
 from flax import nnx
 from flax.core import FrozenDict
 
-from nnx_runtime import introspection, places
-from nnx_runtime.adapter import keys, measuring, noting, sizes, solver
+from nnx_runtime import linen_rngs, places
+from nnx_runtime.adapter import result_sizes, seen_sizes, sizes, solver
+from nnx_runtime.adapter.bound_modules import plain_class
 from nnx_runtime.adapter.session import Session
-from nnx_runtime.adapter.sites import plain_class
 from nnx_runtime.adapter.store import Store
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import LinenPath
@@ -22,13 +22,17 @@ from nnx_runtime.wrapper import binding
 from nnx_runtime.wrapper.module import LinenToNNX
 
 
+class UnknownAttributeError(solver.UnknownSizesError, AttributeError):
+    """The model that might have the attribute cannot be built. For `hasattr`, that is a no."""
+
+
 def call_method(adapter: Any, name: str, member: Any, args: tuple, kwargs: dict) -> Any:
     """Run `member`, a function or property of the NNX class, on the model behind a bound adapter."""
-    known = measuring.sizes_of_call(adapter, name, member, args, kwargs)
-    noting.note(adapter.scope.path, known)
+    known = result_sizes.sizes_of_call(adapter, name, member, args, kwargs)
+    seen_sizes.note(adapter.scope.path, known)
     with solver.open_session(adapter, Store(adapter.scope), known) as session:
         if name == "__call__":
-            session.sites[session.layout.modules[0]].enter()
+            session.modules[session.layout.modules[0]].enter()
         found = member.__get__(session.model, type(session.model))
         return _finish(session, found if is_property(member) else found(*args, **kwargs))
 
@@ -38,7 +42,11 @@ def is_property(member: Any) -> bool:
 
 
 def read_attribute(adapter: Any, path: places.Path, store: Callable[[], Store]) -> Any:
-    with solver.open_session(adapter, store(), {}) as session:
+    try:
+        session = solver.open_session(adapter, store(), {})
+    except solver.UnknownSizesError as error:
+        raise UnknownAttributeError(f"Cannot look for the attribute {path[-1]!r}. {error}") from error
+    with session:
         value = _follow(session.model, path)
         if inspect.isroutine(value) or isinstance(value, functools.partial):
             # It may use the model's layers, so it needs a model that is bound when it is called.
@@ -67,11 +75,11 @@ def _sizes_wanted(model: nnx.Module, path: places.Path, args: tuple, kwargs: dic
     child, name = places.follow(model, path[:-1]), str(path[-1])
     if not isinstance(child, nnx.Module) or isinstance(child, LinenToNNX):
         return []
-    if builder := vars(child).get(keys.BUILDER):
+    if record := vars(child).get(linen_rngs.RECORD):
         given = sizes.from_call(child, type(child), name, getattr(type(child), name, None), args, kwargs)
         numeric = (int, tuple, type(None))
         pairs = [
-            (builder.sizes[k], v) for k, v in given.items() if k in builder.sizes and isinstance(v, numeric)
+            (record.sizes[k], v) for k, v in given.items() if k in record.sizes and isinstance(v, numeric)
         ]
         if pairs:
             return pairs
@@ -105,18 +113,20 @@ def _as_linen(session: Session, module: nnx.Module) -> Any:
     place = session.layout.place_of(module)
     if place is None:
         return module.linen_module if isinstance(module, LinenToNNX) else module
-    site = session.sites[place]
-    if site.parent:
-        site.parent.enter()
+    bound = session.modules[place]
+    if bound.parent:
+        bound.parent.enter()
     if isinstance(module, LinenToNNX):
-        return binding.bind(module.linen_module, site.scope.rewound(), {})
+        return binding.bind(module.linen_module, bound.scope.rewound(), {})
     origin = _Origin(session.adapter, place.path, place.linen_path, plain_class(type(module)))
-    scope: Any = site.scope.rewound()
-    return ChildView(origin, parent=scope, name=site.scope.name)
+    scope: Any = bound.scope.rewound()
+    return ChildView(origin, parent=scope, name=bound.scope.name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Origin:
+    """Where a child lies in the adapter's model."""
+
     adapter: Any
     path: places.Path
     linen_path: LinenPath
@@ -146,8 +156,6 @@ class ChildView(nn.Module):
             # Bound to this view, so that it can be given as `method=`.
             return _method(name).__get__(self)
         name = _stored_as(origin.cls, name)
-        if not hasattr(origin.cls, name) and not introspection.may_assign(origin.cls, name):
-            raise AttributeError(f"{origin.cls.__name__!r} has no attribute {name!r}")
         return read_attribute(origin.adapter, (*origin.path, name), lambda: _store(self))
 
 

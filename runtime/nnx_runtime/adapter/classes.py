@@ -16,7 +16,7 @@ from flax import errors, nnx
 from nnx_runtime import internals
 from nnx_runtime.adapter import calls, unbound
 from nnx_runtime.adapter.base import Adapter
-from nnx_runtime.adapter.sites import plain_class
+from nnx_runtime.adapter.bound_modules import plain_class
 from nnx_runtime.adapter.solver import UnknownSizesError
 from nnx_runtime.migration_data import is_library_class, migration_data
 from nnx_runtime.wrapper import binding

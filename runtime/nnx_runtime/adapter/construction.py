@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_runtime import deferred, internals
-from nnx_runtime.adapter import factories, stacks, twins
+from nnx_runtime import deferred, hooks, internals
+from nnx_runtime.adapter import equivalents, factories, stacks
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout
 from nnx_runtime.wrapper import binding, storage
@@ -20,19 +20,25 @@ def construct(
     cls: type, adapter: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs, wrap: Callable[[nn.Module], Any]
 ) -> Any:
     """`wrap` turns each Linen module among the fields into an NNX module."""
-    if twins.stands_in(adapter):
-        return twins.twin(adapter, sizes["width"], rngs)
+    with hooks.watching_constructors(), hooks.watching_splits():
+        return _construct(cls, adapter, sizes, rngs, wrap)
+
+
+def _construct(
+    cls: type, adapter: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs, wrap: Callable[[nn.Module], Any]
+) -> Any:
+    if equivalents.runs_as_nnx_layer(adapter):
+        return equivalents.nnx_layer(adapter, sizes["width"], rngs)
     data = migration_data(cls)
     if data.extends:
-        with internals.no_linen_parent():
-            return twins.build(cls, adapter, sizes, rngs)
+        return equivalents.build(cls, adapter, sizes, rngs)
     seen: dict[Any, Any] = {}
 
     def adopt(module: Any) -> Any:
         is_linen = isinstance(module, nn.Module)
         identity = internals.instance_id(module) if is_linen else id(module)
         if identity not in seen:
-            module = adapter.linen_stand_in(module) if is_linen and not is_intercepted(cls) else module
+            module = adapter.linen_as_nnx_layer(module) if is_linen and not is_intercepted(cls) else module
             seen[identity] = wrap(module) if is_linen else nnx.clone(module, graph=True)
         return seen[identity]
 
@@ -41,8 +47,8 @@ def construct(
         value = getattr(adapter, name)
         if name in data.factories:
             arguments[name] = factories.translate(value, data.factories[name])
-        elif twins.is_partitioned(value):
-            arguments[name] = twins.unboxing(value)
+        elif internals.is_partitioning(value):
+            arguments[name] = equivalents.unboxing(value)
         else:
             arguments[name] = binding.map_modules(adopt, value)
     stacks.stack_fields(adapter, data.stacks, arguments)
@@ -52,7 +58,7 @@ def construct(
     positional = [
         arguments.pop(p.name) for p in data.parameters.values() if p.kind is inspect.Parameter.POSITIONAL_ONLY
     ]
-    with internals.no_linen_parent(), internals.accepting_data():
+    with internals.no_linen_parent():
         return cls(*positional, **arguments)
 
 
@@ -69,7 +75,7 @@ def as_example(value: Any) -> Any:
 
 
 def is_intercepted(cls: type) -> bool:
-    """Whether the project has Linen code that singles out layers as they run, and would miss a twin."""
+    """Whether the project uses `nn.intercept_methods`, which would not see an NNX layer."""
     return getattr(cls, "linen_intercepted", False)
 
 

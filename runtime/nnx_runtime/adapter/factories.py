@@ -8,7 +8,8 @@ from typing import Any
 import flax.linen as nn
 from flax import nnx
 
-from nnx_runtime.adapter import twins
+from nnx_runtime import internals
+from nnx_runtime.adapter import equivalents
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.wrapper import binding
 from nnx_runtime.wrapper.module import LinenToNNX
@@ -19,7 +20,7 @@ _SIZE_ARGUMENT = {
         ("Conv", "ConvTranspose", "Dense", "DenseGeneral", "Linear", "LinearGeneral"), "in_features"
     ),
     **dict.fromkeys(("GRUCell", "LSTMCell", "OptimizedLSTMCell", "SimpleCell"), "in_features"),
-    **dict.fromkeys((*twins.NORMS, "norm"), "num_features"),
+    **dict.fromkeys((*equivalents.NORMS, "norm"), "num_features"),
 }
 _LINEN_ARGUMENT = {"out_features": "features", "hidden_features": "features"}
 
@@ -50,6 +51,8 @@ def _takes_width(cls: type) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Translated:
+    """Takes the arguments of the NNX layer `kind`, and builds what the Linen `factory` would, as an NNX module."""
+
     factory: Any
     target: Any
     kind: str
@@ -67,8 +70,8 @@ class _Translated:
         module = self.factory(*args, **kwargs)
         if not isinstance(module, nn.Module):
             return module
-        twin = twins.twin(module, size, rngs)
-        return LinenToNNX(module, rngs) if twin is None else twin
+        layer = equivalents.nnx_layer(module, size, rngs)
+        return LinenToNNX(module, rngs) if layer is None else layer
 
     def _is_size(self, name: str) -> bool:
         """Whether the converted class added this argument. Linen would have refused any other that it lacks."""
@@ -92,7 +95,7 @@ class _Translated:
         if width is not None and _takes_width(nnx_class):
             given["in_features"] = width
         is_linen = binding.map_modules(id, given) is not given or any(
-            map(twins.is_partitioned, given.values())
+            map(internals.is_partitioning, given.values())
         )
         if is_linen or not data.sizes.keys() <= given.keys() <= data.parameters.keys():
             return None

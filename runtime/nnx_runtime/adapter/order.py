@@ -9,13 +9,15 @@ from nnx_runtime.adapter.store import Store
 from nnx_runtime.paths import Address, Layout, ModulePlace
 from nnx_runtime.places import Path
 
+#: When Linen created a variable, and what breaks a tie.
 Turn = tuple[float, tuple[Any, ...]]
 
 
 class Order:
-    """Linen made a variable at its declaration: in `setup`, or before it reached anything declared later.
+    """Notes when a call reaches each module and variable, and sorts the new variables by that.
 
-    Those that were made under one transform came out of it together, sorted.
+    Linen created a variable where it was declared: in `setup`, or before anything that is declared later was
+    reached. Those that were created under one transform came out of it together, sorted by name.
     """
 
     def __init__(self, store: Store) -> None:
@@ -29,12 +31,13 @@ class Order:
         self._attributes: dict[ModulePlace, list[str]] = {}
         self._stored: dict[Address, int] = {}
         self._left: dict[ModulePlace, int] = {}
-        #: When each transform was entered, and for what was first reached under one, that time.
+        #: The trace of each transform, and when it was entered.
         self._transforms: list[tuple[Any, int]] = []
+        #: For what was reached under a transform, when that was entered.
         self._lifted: dict[tuple[ModulePlace | None, Path], int] = {}
 
     def note_built(self, layout: Layout) -> None:
-        """A transform would sort the attributes."""
+        """Remember the order of each module's attributes, which is lost once it passes through a transform."""
         if self._old is not None:
             self._attributes = {place: list(vars(place.module)) for place in layout.modules}
 
@@ -43,19 +46,15 @@ class Order:
         self._entered[place] = next(self._clock)
 
     def note_use(self, owner: ModulePlace | None, within: Path, *, is_stacked: bool = False) -> None:
-        for outer in (
-            owner.lineage() if owner else ()
-        ):  # state that a method has allocated since the last event
-            for name in (
-                name
-                for name in outer.data.state
-                if vars(outer.module).get(name) is not None and not outer.data.is_layer
-            ):
-                self._reached.setdefault((outer, (name,)), next(self._clock))
+        for outer in owner.lineage() if owner else ():
+            # A method may have allocated state since the last event.
+            for name in () if outer.data.is_layer else outer.data.state:
+                if vars(outer.module).get(name) is not None:
+                    self._reached.setdefault((outer, (name,)), next(self._clock))
         now, trace = next(self._clock), deferred.current_trace()
         self._reached.setdefault((owner, within[:1]), now)
         self._reached.setdefault((owner, within), now)
-        # Linen's `vmap` is one that stacks weights. JAX's own left the scope to the module.
+        # A `vmap` that stacks no weights was JAX's own in the Linen code, and did not sort the variables.
         if trace is not self._trace and (is_stacked or not internals.only_maps(trace, within=self._trace)):
             trace = internals.outermost_trace(trace, within=self._trace)
             start = next((start for known, start in self._transforms if known is trace), now)
@@ -63,7 +62,7 @@ class Order:
             self._lifted[owner, within] = start
 
     def note_stored(self) -> None:
-        """After Linen code has run in the scope itself."""
+        """Note the variables that a wrapped Linen module has just created, which are in order already."""
         for address in self._store.contents() if self._old is not None else ():
             self._stored.setdefault(address, next(self._clock))
 
@@ -116,7 +115,9 @@ class Order:
             is_stacked = any(outer.lift for outer in owner.lineage())
             return start, (is_stacked and address[0] != "params", address)
         entered, name = self._entered.get(owner, math.inf), str(within[0])
-        if "layer_instance" in owner.path:  # a weight norm maps its layer's variables
+        if (
+            "layer_instance" in owner.path
+        ):  # Linen's weight norms run their layer under `map_variables`, which sorts
             return entered + 0.5, (False, address)
         attributes = self._attributes.get(owner, [])
         position = attributes.index(name) if name in attributes else len(attributes)

@@ -5,16 +5,28 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import flax.linen as nn
 from flax import nnx
 
-from nnx_runtime import internals, introspection
-from nnx_runtime.adapter.sites import SITE
+from nnx_runtime import internals
 from nnx_runtime.migration_data import migration_data
 
+#: The adapter whose model is being built.
 _building: contextvars.ContextVar[Any] = contextvars.ContextVar("building")
+_CALL = "linen_running_call"
+
+
+class RunningCall(Protocol):
+    """The adapter and its NNX model. They hold the variables apart, so each switch has to copy the changes."""
+
+    adapter: Any
+    model: Any
+
+    def commit(self) -> None: ...
+
+    def reload(self) -> None: ...
 
 
 class _FromAdapter:
@@ -26,10 +38,9 @@ class _FromAdapter:
     def __get__(self, model: Any, owner: Any = None) -> Any:
         if model is None:
             return self
-        site = vars(model).get(SITE)
-        if site is None:
-            return getattr(_building.get().adapter.clone(), self.name)
-        session = site.session
+        session: RunningCall | None = vars(model).get(_CALL)
+        if session is None:
+            return getattr(_building.get().clone(), self.name)
         value = getattr(session.adapter, self.name)
         if not inspect.ismethod(value):
             return value
@@ -64,17 +75,23 @@ def _model_class(adapter_class: Any) -> type:
                     not hasattr(member, "__get__") and name not in adapter_class.__dataclass_fields__
                 )
                 namespace.setdefault(name, member if is_constant else _FromAdapter(name))
-    return internals.look_alike(cls, namespace) if namespace else cls
+    return internals.look_alike(cls, {**namespace, _CALL: None}) if namespace else cls
 
 
 @contextlib.contextmanager
-def delegating_to(session: Any) -> Iterator[type]:
-    """Gives the class to build for the session's adapter."""
-    token = _building.set(session)
+def delegating_to(adapter: Any) -> Iterator[type]:
+    """Gives the class to build for `adapter`: its NNX class, with what a Linen subclass overrides."""
+    token = _building.set(adapter)
     try:
-        yield _model_class(session.adapter.__class__)
+        yield _model_class(adapter.__class__)
     finally:
         _building.reset(token)
+
+
+def connect(module: nnx.Module, call: RunningCall) -> None:
+    """From now on, a module of the class that `delegating_to` gave finds the overrides on the bound adapter."""
+    if hasattr(type(module), _CALL):
+        vars(module)[_CALL] = call
 
 
 def refuse_replaced_attributes(adapter: nn.Module, model: nnx.Module) -> None:
@@ -82,7 +99,7 @@ def refuse_replaced_attributes(adapter: nn.Module, model: nnx.Module) -> None:
     if cls.setup is nn.Module.setup:
         return
     for name in internals.attributes(model).keys() & vars(adapter).keys() - cls.__dataclass_fields__.keys():
-        if introspection.may_assign(cls, name):
+        if name not in vars(adapter.clone()):  # which has not run `setup`
             raise NotImplementedError(
                 f"{cls.__name__}.setup sets {name!r}, which its converted base class also builds and would go"
                 " on using. Convert the subclass too."

@@ -20,7 +20,7 @@ from nnx_runtime.weights import shapes_of
 
 Shape = tuple[int, ...]
 Sizes = dict[str, Any]
-# Further pairs of what a build has and what it should have.
+#: Gives pairs of a size that the model was built with and the size that it should have, besides those of its variables.
 Demands = Callable[[Session], list[tuple[Any, Any]]]
 
 _MAX_BUILDS = 120
@@ -40,7 +40,7 @@ class _Trial:
     session: Session
     shapes: dict[Address, list[Shape]]
     misfits: list[tuple[Shape, Shape]]  # built, wanted
-    unclaimed: int
+    unclaimed: int  # how many of the given parameters have no place in the model
 
     @property
     def score(self) -> tuple[int, int, float]:

@@ -10,9 +10,10 @@ from nnx_runtime.paths import Address, LinenPath
 
 
 class Store:
-    """What lies under `prefix` is in the scope `anchor`. The rest is read from `outside`.
+    """Usually all variables are in `anchor`, the adapter's scope.
 
-    The prefix is empty, except for a child that is applied to variables of its own.
+    When a child of a bound adapter is applied to variables of its own, `anchor` holds just those and `prefix` is
+    the child's path. The rest of the model is then read from `outside`.
     """
 
     def __init__(self, anchor: Scope, prefix: LinenPath = (), outside: Scope | None = None):

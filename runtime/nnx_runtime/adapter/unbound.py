@@ -1,5 +1,6 @@
 """Run a function of the NNX class with an adapter as `self`."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -31,5 +32,14 @@ def undisguised(value: Any) -> Any:
 def bind_to(adapter: Any, member: Any) -> Any:
     """`member`, a function or property, as an attribute of `adapter`."""
     function = inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
-    uses_super = inspect.isfunction(function) and "__class__" in function.__code__.co_freevars
+    uses_super = inspect.isfunction(function) and _closes_over_class(function, adapter.nnx_class)
     return member.__get__(_Disguise(adapter) if uses_super else adapter, type(adapter))
+
+
+def _closes_over_class(function: Any, cls: type) -> bool:
+    """Python puts the enclosing class into the closure of a method that uses `super`."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # from a variable that is not yet assigned
+            if any(cell.cell_contents is base for base in cls.__mro__):
+                return True
+    return False

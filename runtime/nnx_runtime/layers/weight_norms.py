@@ -11,7 +11,7 @@ from flax.nnx.nn import dtypes
 from flax.typing import Dtype, Initializer
 
 from nnx_runtime import places
-from nnx_runtime.adapter.keys import LinenRngs
+from nnx_runtime.linen_rngs import LinenRngs
 from nnx_runtime.paths import Layout
 
 _WEIGHTS = {"", "kernel", "bias", "scale", "embedding"}

@@ -2,18 +2,22 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax import nnx
 
-from nnx_runtime import boxes, internals, introspection, places
+from nnx_runtime import boxes, internals, places
 from nnx_runtime.absent import Absent
-from nnx_runtime.wrapper import binding, standalone, storage
+from nnx_runtime.wrapper import binding, dropped_updates, standalone, storage
 
 _MODE_FLAGS = ("deterministic", "use_running_average")
 _NEED_NO_SCOPE = ("apply", "bind", "clone", "init", "init_with_output", "lazy_init", "tabulate")
+#: For each Linen instance, the answers of `_has_once_bound`.
+_bound_attributes: "weakref.WeakKeyDictionary[Any, dict[str, bool]]" = weakref.WeakKeyDictionary()
 
 
 class _Opaque:
@@ -40,7 +44,7 @@ def _yielding_to_linen(name: str) -> Any:
     return property(get)
 
 
-class LinenToNNX(internals.WatchedCopies, metaclass=_PassThrough):
+class LinenToNNX(dropped_updates.WatchedModule, metaclass=_PassThrough):
     """A Linen module as an NNX module. `lazy_init` or `load_linen_variables` gives it its variables.
 
     Calls, methods, fields and `setup` attributes are those of the Linen module.
@@ -89,9 +93,9 @@ class LinenToNNX(internals.WatchedCopies, metaclass=_PassThrough):
 
     def linen_run(self, fields: Mapping[str, Any], function: Callable[[nn.Module], Any]) -> Any:
         """Call `function` with the Linen module, bound to this wrapper's variables."""
-        host = vars(self).get("linen_site")
-        if host is not None and host.is_bound:
-            return host.run(self, fields, function)
+        in_adapter = vars(self).get("linen_bound")
+        if in_adapter is not None and in_adapter.is_bound:
+            return in_adapter.run(self, fields, function)
         return standalone.run(self, fields, function)
 
     def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
@@ -159,7 +163,7 @@ def _follow(value: Any, path: places.Path) -> Any:
 
 
 def _call(wrapper: LinenToNNX, fields: Mapping, path: places.Path, /, *args: Any, **kwargs: Any) -> Any:
-    if standalone.is_in_dry_run(wrapper) and not standalone.dry_run.get():
+    if standalone.is_in_dry_run(wrapper) and not standalone.running_lazy_init.get():
         args, kwargs = tuple(map(standalone.blank, args)), standalone.blank(kwargs)
     return wrapper.linen_run(fields, lambda module: _follow(module, path)(*args, **kwargs))
 
@@ -186,6 +190,33 @@ def _attribute(wrapper: LinenToNNX, fields: Mapping[str, Any], path: places.Path
             return getattr(module.clone(**fields) if fields else module, name)
         if inspect.isfunction(member):
             return functools.partial(_call, wrapper, fields, at)
-        if not hasattr(cls, name) and not introspection.may_assign(getattr(cls, "nnx_class", cls), name):
+        if not hasattr(cls, name) and not _has_once_bound(module, fields, name):
             raise AttributeError(f"{cls.__name__!r}, wrapped in LinenToNNX, has no attribute {name!r}")
     return hand_out(wrapper.linen_run(fields, lambda bound: _follow(bound, at)), at)
+
+
+def _has_once_bound(module: nn.Module, fields: Mapping[str, Any], name: str) -> bool:
+    """Whether `setup` gives the module this attribute.
+
+    NNX calls `hasattr` on every module of a model. That must neither need the wrapper's variables nor use
+    up its keys, so `setup` is traced on a copy.
+    """
+    known = {} if fields else _bound_attributes.setdefault(internals.instance_id(module), {})
+
+    def look(bound: nn.Module) -> None:
+        known[name] = known.get(name) or hasattr(bound, name)
+
+    def init_and_apply(copy: nn.Module) -> None:
+        key = jax.random.key(0)
+        variables = copy.init(key, method=look)
+        if not known[name]:  # `setup` may ask `is_initializing`
+            copy.apply(variables, method=look, rngs=key, mutable=True)
+
+    if name not in known:
+        try:
+            with internals.no_linen_parent():
+                copy = (module.unbind()[0] if module.scope else module).clone(**fields)
+                jax.eval_shape(lambda: init_and_apply(copy))
+        except Exception:  # `setup` needs its real variables, or has a fault that the real run will raise
+            known[name] = True
+    return known[name]

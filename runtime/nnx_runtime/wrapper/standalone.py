@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from flax import core, errors, nnx
 
-from nnx_runtime import boxes, deferred, internals, introspection
+from nnx_runtime import boxes, deferred, hooks, internals
 from nnx_runtime.absent import MissingWeightError
 from nnx_runtime.paths import Address
-from nnx_runtime.wrapper import binding, fallback, storage
+from nnx_runtime.wrapper import binding, dropped_updates, missing_streams, storage
 
 Function = Callable[[nn.Module], Any]
 _TRANSIENT = ["intermediates", "perturbations"]
@@ -26,16 +26,16 @@ _NOT_FOUND = (
 
 
 @dataclasses.dataclass
-class DryRun:
-    """The state of `lazy_init`. Wrappers are known by a `linen_token`, which survives transforms."""
+class LazyInit:
+    """The state of `lazy_init`. Transforms copy wrappers, so each is known by the number in its `linen_index`."""
 
-    trace: Any
+    trace: Any  # the one in which `lazy_init` calls the model
     wrappers: dict[int, Any]
     reached: set[int] = dataclasses.field(default_factory=set)
     shared_params: dict[int, dict[Address, Any]] = dataclasses.field(default_factory=dict)
 
 
-dry_run: contextvars.ContextVar[DryRun | None] = contextvars.ContextVar("dry_run", default=None)
+running_lazy_init: contextvars.ContextVar[LazyInit | None] = contextvars.ContextVar("lazy_init", default=None)
 
 
 def not_initialized(module: nn.Module) -> str:
@@ -47,9 +47,9 @@ def not_initialized(module: nn.Module) -> str:
 
 def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
     values = storage.read(wrapper)
-    state, token = dry_run.get(), vars(wrapper).get("linen_token")
-    if state and token in state.wrappers:
-        return _initialize(wrapper, fields, function, state, token)
+    state, index = running_lazy_init.get(), vars(wrapper).get("linen_index")
+    if state and index in state.wrappers:
+        return _initialize(wrapper, fields, function, state, index)
     if is_in_dry_run(wrapper):
         scope = core.bind({}, {"params": jax.random.key(0)}, True, {"initializing": True})
         return function(binding.bind(wrapper.linen_module, scope, blank(dict(fields))))
@@ -69,10 +69,12 @@ def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
             for item in changed.pop(address):
                 nnx.Module.sow(wrapper, collection, "/".join(path), item)
     storage.write(wrapper, changed)
-    updates = list(changed.values()), [wrapper.linen_rngs[name].count for name in drawn]
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(updates)):
-        internals.warn_if_dropped(
+    held = storage.held(wrapper) if changed else {}
+    updated = [held[at] for at in changed] + [wrapper.linen_rngs[name].count for name in drawn]
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(updated)):
+        dropped_updates.warn_unless_collected(
             wrapper,
+            updated,
             f"LinenToNNX({type(wrapper.linen_module).__name__}) drew keys or changed state inside a JAX transform"
             " that did not return it, so every call repeats the same. Use NNX's transform, or return the model.",
         )
@@ -80,11 +82,11 @@ def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
 
 
 def _initialize(
-    wrapper: Any, fields: Mapping[str, Any], function: Function, state: DryRun, token: Any
+    wrapper: Any, fields: Mapping[str, Any], function: Function, state: LazyInit, index: Any
 ) -> Any:
-    state.reached.add(token)
-    original, mutable = state.wrappers[token], core.DenyList(_TRANSIENT)
-    values = {**state.shared_params.get(token, {}), **storage.read(wrapper)}
+    state.reached.add(index)
+    original, mutable = state.wrappers[index], core.DenyList(_TRANSIENT)
+    values = {**state.shared_params.get(index, {}), **storage.read(wrapper)}
     if deferred.current_trace() is not state.trace and not _is_stacked(original):
         # Weights that all steps of a scan share cannot be created inside it.
         def new_params() -> dict[Address, Any]:
@@ -92,7 +94,7 @@ def _initialize(
             return {at: value for at, value in changed.items() if at[0] == "params" and at not in values}
 
         created = deferred.evaluate_apart(new_params, trace=state.trace, known=original) or {}
-        state.shared_params.setdefault(token, {}).update(created)
+        state.shared_params.setdefault(index, {}).update(created)
         values.update(created)
     result, changed, _ = _apply(wrapper, fields, function, values, mutable, initializing=True)
     changed = {at: value for at, value in changed.items() if at[0] != "params" or at not in values}
@@ -126,12 +128,12 @@ def _apply(
         keys = {name: _next_key(streams[source], name) for name, source in sources.items()}
         scope = core.bind(boxes.nest(values), keys, mutable, {"initializing": initializing})
         _place(scope, wrapper)
-        watch = fallback.watching(scope) if "default" in streams else contextlib.nullcontext()
+        watch = missing_streams.watching(scope) if "default" in streams else contextlib.nullcontext()
         try:
             with watch, internals.no_linen_parent():
                 result = function(binding.bind(module, scope, fields))
             break
-        except fallback.StreamNeeded as needed:
+        except missing_streams.StreamNeeded as needed:
             sources[needed.name] = "default"
     changed = storage.changes(values, boxes.flatten(scope.mutable_variables()))
     for address, value in changed.items():
@@ -173,9 +175,9 @@ def _advance(rngs: Any, names: set[str]) -> None:
 
 def is_in_dry_run(wrapper: Any) -> bool:
     """Whether a constructor is calling it, before it has weights. Only the shapes of the result count then."""
-    return not storage.is_initialized(wrapper) and introspection.is_in_constructor()
+    return not storage.is_initialized(wrapper) and hooks.is_constructing()
 
 
 def blank(values: Any) -> Any:
-    """Zeros for traced arrays, so that nothing in such a call waits for the weights of earlier layers."""
+    """Zeros for traced arrays. In a dry run they may be deferred, and Linen cannot initialise from those."""
     return deferred.map_arrays(jnp.zeros_like, values, jax.core.Tracer)

@@ -23,7 +23,7 @@ from nnx_runtime import NNXToLinen, boxes, lazy_init, sharding
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout, show, state_paths
 from nnx_runtime.weights import WeightMismatchError, load_linen_variables, to_linen_variables
-from nnx_runtime.wrapper.lazy import NeedsDataError
+from nnx_runtime.wrapper.lazy_init import NeedsDataError
 
 
 class Converted:

@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from flax.core import Scope
 
-from nnx_runtime.adapter.keys import Keyring
+from nnx_runtime.linen_rngs import Keyring
 
 _SAMPLERS = ("bernoulli", "normal", "uniform", "categorical", "gumbel", "randint", "truncated_normal")
 #: Part of JAX's cache key, so that a jitted method is not reused across the patches below.

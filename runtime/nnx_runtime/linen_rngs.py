@@ -1,13 +1,13 @@
 """Random streams that give the keys that Linen gave.
 
 Linen's key is the stream's base key, folded with the module's path and a count. Lifted transforms split
-only the base key, so that is data here; the rest is static, and is known once the model is built.
+only the base key, so a stream holds that as an array. The path is known only once the whole model is built,
+so a constructor gets deferred keys, which are computed afterwards.
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,47 +15,58 @@ import numpy as np
 from flax import errors, nnx
 from flax.core import Scope
 
-from nnx_runtime import internals, introspection, places
+from nnx_runtime import hooks, internals, places
 from nnx_runtime.deferred import DeferringTrace
 from nnx_runtime.migration_data import migration_data
-from nnx_runtime.wrapper import fallback
-
-if TYPE_CHECKING:
-    from nnx_runtime.adapter.sites import Site
+from nnx_runtime.paths import ModulePlace
+from nnx_runtime.wrapper import missing_streams
 
 # Stands in for a key that the caller did not give. Drawing from it is an error.
 _NO_KEY = np.zeros(2, np.uint32)
-BUILDER = "linen_builder"
+#: The attribute in which a module keeps its `ConstructorRecord` until the model is bound.
+RECORD = "linen_constructor_record"
+
+
+class StreamOwner(Protocol):
+    """The module that keeps a stream in an attribute, once it is bound to a Linen scope."""
+
+    is_open: bool
+    place: ModulePlace
+
+    @property
+    def scope(self) -> Scope: ...
+
+    def enter(self) -> None: ...
 
 
 @dataclasses.dataclass(eq=False)
-class Builder:
-    """Marks a module whose constructor drew keys. Unlike the module itself, it survives `nnx.vmap`."""
+class ConstructorRecord:
+    """Identifies a module whose constructor drew keys. `nnx.vmap` returns a copy of the module, but keeps this."""
 
-    params: int = 0
+    params: int = 0  # how many of Linen's `params` keys the constructor has used up
     sizes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    site: "Site | None" = None
+    place: ModulePlace | None = None
 
 
 @dataclasses.dataclass(eq=False)
 class Draw:
     """A key that a constructor asked for."""
 
-    builder: Builder
+    record: ConstructorRecord
     name: str
     splits: int
-    steps: int  # Linen also counted the parameters before it whose initializers take no key
+    steps: int  # by which Linen's count rose: it also drew a key for each parameter that is built without one
     used: bool = False
 
 
 @dataclasses.dataclass(eq=False)
 class Origin:
-    """What all copies of a stream have in common."""
+    """What a stream shares with the copies that transforms and `nnx.clone` make of it."""
 
     keyring: "Keyring"
-    splits: int = 0
-    site: "Site | None" = None
-    #: The `id` of each stream that was forked for a module to keep.
+    splits: int = 0  # how often `split` or `broadcast` has added an axis
+    owner: StreamOwner | None = None
+    #: The `id` of each stream that `fork` returned, to tell it from its copies.
     forks: set[int] = dataclasses.field(default_factory=set)
 
 
@@ -69,38 +80,37 @@ def stream_name(scope: Scope, name: str) -> str:
 
 
 class Keyring:
-    """Hands out promises while the model is built, and Linen's keys afterwards."""
+    """Gives the keys for all streams of one call: deferred ones to constructors, and Linen's afterwards."""
 
+    #: Set while the model is being built.
     trace: DeferringTrace | None = None
 
-    def __init__(self, trace: DeferringTrace, suffix_of: Callable[[Draw], tuple], note_sizes: bool):
-        self.trace = trace
+    def __init__(self, suffix_of: Callable[[Draw], tuple], note_sizes: bool):
         self.draws: list[Draw] = []
         self.originals: dict[int, LinenStream] = {}
         self._suffix_of, self._note_sizes = suffix_of, note_sizes
         self._loop_steps: dict[int, tuple[LinenStream, Any]] = {}
 
     def rngs(self, scope: Scope | None) -> "LinenRngs":
-        keys = {name: lazy.rng for name, lazy in scope.rngs.items()} if scope else {}
+        keys = {name: rng.rng for name, rng in scope.rngs.items()} if scope else {}
         return LinenRngs({"params": _NO_KEY, **keys}, Origin(self))
 
     def promise(self, stream: "LinenStream", trace: DeferringTrace) -> Any:
         key = stream.key.get_raw_value()
         if stream.linen_origin.forks and id(stream) not in stream.linen_origin.forks:
             return self._promise_to_copy(stream, trace)
-        frames = introspection.constructor_frames()
-        module, frame = next(frames, (None, None))
-        if module is None:
-            return key  # only its shape is wanted
-        builder = vars(module).setdefault(BUILDER, Builder())
-        if self._note_sizes:
-            for outer, outer_frame in [(module, frame), *frames]:
-                _note_sizes(outer, outer_frame)
+        constructors = hooks.running_constructors()
+        if not constructors:
+            return key  # no module will own what is made from it
+        module = constructors[0].module
+        record = _record_of(module)
+        for constructor in constructors if self._note_sizes else ():
+            _record_of(constructor.module).sizes.update(_sizes_given(constructor))
         steps = 1
         if stream.tag == "params":
-            steps += max(0, _own_params(module) - builder.params)
-            builder.params += steps
-        draw = Draw(builder, stream.tag, stream.linen_origin.splits, steps)
+            steps += max(0, _own_params(module) - record.params)
+            record.params += steps
+        draw = Draw(record, stream.tag, stream.linen_origin.splits, steps)
         self.draws.append(draw)
 
         def number() -> np.uint32:
@@ -116,30 +126,34 @@ class Keyring:
         count = vars(stream)["linen_dry_draws"] = vars(stream).get("linen_dry_draws", 0) + 1
 
         def linens_key() -> Any:
-            if origin.site is None:
+            if origin.owner is None:
                 return key
-            scope = origin.site.scope
+            scope = origin.owner.scope
             name = stream_name(scope, stream.tag)
-            lazy = scope.rngs[name]
-            return lazy.replace(suffix=(*lazy.suffix, scope.rng_counters[name] + count)).as_jax_rng()
+            rng = scope.rngs[name]
+            return rng.replace(suffix=(*rng.suffix, scope.rng_counters[name] + count)).as_jax_rng()
 
         return key if origin.splits else trace.promise(key, linens_key)
 
-    def draw(self, stream: "LinenStream", site: "Site") -> jax.Array:
-        scope = site.scope
-        if stream.tag == "carry" and site.place.data.is_layer:
+    def draw(self, stream: "LinenStream", owner: StreamOwner) -> jax.Array:
+        scope = owner.scope
+        if stream.tag == "carry" and owner.place.data.is_layer:
             return jax.random.key(0)  # as in Linen's RNN
-        site.enter()
-        fallback.note_draw(scope, stream.tag)
+        owner.enter()
+        missing_streams.note_draw(scope, stream.tag)
         name = stream_name(scope, stream.tag)
         scope.rng_counters[name] += 1
-        lazy = scope.rngs[name]
-        return lazy.replace(
-            rng=self.base_key(stream), suffix=(*lazy.suffix, scope.rng_counters[name])
+        rng = scope.rngs[name]
+        return rng.replace(
+            rng=self.base_key(stream), suffix=(*rng.suffix, scope.rng_counters[name])
         ).as_jax_rng()
 
     def base_key(self, stream: "LinenStream") -> Any:
-        """Linen's counts are static, so a loop or a cached trace would repeat keys without the stream's own."""
+        """The key that Linen's path and count are folded into.
+
+        Linen counts while tracing, so the steps of a loop and the calls of a cached trace would all get one
+        key. Inside a transform, the stream's traced count is therefore folded in as well.
+        """
         key, count = stream.key.get_raw_value(), stream.count.get_raw_value()
         if id(stream) in self.originals or not isinstance(count, jax.core.Tracer):
             return key
@@ -159,11 +173,15 @@ class Keyring:
                 stream.force_retrace()
 
 
-def _note_sizes(module: Any, frame: Any) -> None:
-    if module is not None:
-        names = migration_data(type(module)).sizes
-        sizes = {name: frame.f_locals[name] for name in names if name in frame.f_locals}
-        vars(module).setdefault(BUILDER, Builder()).sizes.update(sizes)
+def _record_of(module: nnx.Module) -> ConstructorRecord:
+    return vars(module).setdefault(RECORD, ConstructorRecord())
+
+
+def _sizes_given(constructor: hooks.Constructor) -> dict[str, Any]:
+    data = migration_data(type(constructor.module))
+    given = {name: p.default for name, p in data.parameters.items() if p.default is not p.empty}
+    given |= dict(zip(data.parameters, constructor.args)) | constructor.kwargs
+    return {name: given[name] for name in data.sizes if name in given}
 
 
 def _own_params(module: nnx.Module) -> int:
@@ -197,16 +215,16 @@ class LinenStream(nnx.RngStream):
         self.linen_origin = origin
 
     def __call__(self) -> jax.Array:
-        keyring, site = self.linen_origin.keyring, self.linen_origin.site
-        if internals.is_splitting_rngs(sys._getframe(1)):
+        keyring, owner = self.linen_origin.keyring, self.linen_origin.owner
+        if hooks.is_splitting_rngs():
             return self.key.get_raw_value()  # a lifted transform splits the base key
-        if site is not None and not site.is_open:
+        if owner is not None and not owner.is_open:
             raise RuntimeError(f"The {self.tag!r} stream was used after its `apply` had returned.")
         if keyring.trace is not None:
             return keyring.promise(self, keyring.trace)
-        if site is None:
+        if owner is None:
             raise RuntimeError(f"The {self.tag!r} stream is held by no module. Store it in an attribute.")
-        return keyring.draw(self, site)
+        return keyring.draw(self, owner)
 
     def force_retrace(self) -> None:
         """Keep JAX from reusing a trace in which this stream had other counts."""

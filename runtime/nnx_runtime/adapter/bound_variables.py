@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,8 @@ from flax.core import meta
 
 from nnx_runtime import boxes, deferred, internals, places
 from nnx_runtime.absent import Absent
+from nnx_runtime.adapter.bound_modules import BoundModule
 from nnx_runtime.paths import VariablePlace
-
-if TYPE_CHECKING:
-    from nnx_runtime.adapter.sites import Site
 
 
 def _same_type(new: Any, old: Any) -> bool:
@@ -25,53 +23,53 @@ def _same_type(new: Any, old: Any) -> bool:
 
 @functools.cache
 def _tracked_class(cls: Any) -> type:
-    """A variable type that reports to its slot. Copies made by transforms keep both."""
+    """A subclass that reports reads and writes to the `BoundVariable`, also on copies that transforms make."""
 
     def get_value(self: Any, **options: Any) -> Any:
-        self.linen_slot.note_read()
+        self.linen_bound.note_read()
         return cls.get_value(self, **options)
 
     def set_value(self: Any, value: Any, **options: Any) -> None:
-        if self.linen_slot.allows_write():
+        if self.linen_bound.allows_write():
             # `variable[...] = value` would trace a scatter, where a replacement does the same.
             whole = options.get("index") is ... and _same_type(value, self.get_raw_value())
             cls.set_value(self, value, **({} if whole else options))
 
     def replace(self: Any, *args: Any, **updates: Any) -> Any:
-        # Another value in the same role, as for tied weights, is no use of this variable.
+        # The copy has another value, as for tied weights, so reading it must not count as reading this one.
         copy = cls.replace(self, *args, **updates)
-        metadata = {key: value for key, value in copy.get_metadata().items() if key != "linen_slot"}
+        metadata = {key: value for key, value in copy.get_metadata().items() if key != "linen_bound"}
         return cls.from_metadata(copy.get_raw_value(), metadata)
 
     methods = {"get_value": get_value, "set_value": set_value, "replace": replace}
     return internals.look_alike(cls, methods | internals.DIFFERENTIABLE_STATISTICS)
 
 
-class Slot:
+class BoundVariable:
     # What is left after the call, when the variable is an ordinary one again.
     used, mutable, ignores_writes = True, True, False
     _error: Callable[[], Exception] | None = None
 
-    def __init__(self, site: "Site", place: VariablePlace):
-        self.site, self.place, self.variable = site, place, place.variable
-        self.mutable = site.session.store.is_mutable(place.address)
+    def __init__(self, owner: BoundModule, place: VariablePlace):
+        self.owner, self.place, self.variable = owner, place, place.variable
+        self.mutable = owner.context.store.is_mutable(place.address)
         self.stored: Any = None  # as Linen holds it, in its box
-        self.bound: Any = None  # as the model got it
+        self.given: Any = None  # as the model got it
         self.is_new = self.used = self.ignores_writes = False
         # An initializer that the caller partitioned in Linen's way gives a box.
         value, metadata = boxes.open_box(self.variable.get_raw_value())
         internals.set_raw_value(self.variable, value)
-        self.variable.set_metadata(**metadata, linen_slot=self)
+        self.variable.set_metadata(**metadata, linen_bound=self)
         object.__setattr__(self.variable, "__class__", _tracked_class(self.variable.type))
 
     def load(self, stored: Any) -> None:
-        value = boxes.unbox(stored, stacked=self.site.is_lifted)
+        value = boxes.unbox(stored, stacked=self.owner.is_lifted)
         if self.mutable:
             # NNX would write into a NumPy array, which is the caller's.
             value = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, value)
         if isinstance(initial := self.variable.get_raw_value(), deferred.Deferred):
             initial.assume(value)
-        self.stored, self.bound, self._error = stored, value, None
+        self.stored, self.given, self._error = stored, value, None
         internals.set_raw_value(self.variable, value)
 
     def initialize(self) -> None:
@@ -86,16 +84,16 @@ class Slot:
     def withhold(self, error: Callable[[], Exception] | None = None) -> None:
         """Leave the variable without a value, so that reading it raises."""
         self._error = error or self._not_found
-        self.bound = Absent.in_place_of(self.variable.get_raw_value(), f"{self._describe()} has no value.")
-        internals.set_raw_value(self.variable, self.bound)
+        self.given = Absent.in_place_of(self.variable.get_raw_value(), f"{self._describe()} has no value.")
+        internals.set_raw_value(self.variable, self.given)
 
     def note_read(self) -> None:
         if self._error:
             raise self._error()
         if not self.used:
             self.used = True
-            self.site.enter()
-            self.site.session.order.note_use(self.place.owner, self.place.within)
+            self.owner.enter()
+            self.owner.context.order.note_use(self.place.owner, self.place.within)
 
     def allows_write(self) -> bool:
         if self.ignores_writes:
@@ -108,10 +106,10 @@ class Slot:
     @property
     def was_needed(self) -> bool:
         """Linen made a layer's variables when they were needed, and a module's when it ran."""
-        return self.used or (self.site.ran and not (self.site.place.data.is_layer or self.place.on_use))
+        return self.used or (self.owner.ran and not (self.owner.place.data.is_layer or self.place.on_use))
 
     def commit(self) -> None:
-        current = places.follow(self.site.place.module, self.place.within)
+        current = places.follow(self.owner.place.module, self.place.within)
         replaced = current is not self.variable
         value = current.get_raw_value() if isinstance(current, nnx.Variable) else current
         if value is None or isinstance(value, Absent):
@@ -119,16 +117,16 @@ class Slot:
         if self.is_new:
             if not (self.was_needed or replaced):
                 return
-        elif not replaced and (value is self.bound or not self.mutable):
+        elif not replaced and (value is self.given or not self.mutable):
             return
-        if value is not self.bound:
+        if value is not self.given:
             has_box = isinstance(self.stored, meta.AxisMetadata)
-            self.stored, self.bound = self.stored.replace_boxed(value) if has_box else value, value
-        self.site.session.store.put(self.place.address, self.stored)
+            self.stored, self.given = self.stored.replace_boxed(value) if has_box else value, value
+        self.owner.context.store.put(self.place.address, self.stored)
         self.is_new = False
 
     def _name_and_scope(self) -> tuple[str, str]:
-        *scope, name = self.site.session.store.full_path(self.place.linen_path)
+        *scope, name = self.owner.context.store.full_path(self.place.linen_path)
         return name, "/" + "/".join(scope)
 
     def _describe(self) -> str:
@@ -137,7 +135,7 @@ class Slot:
 
     def _not_found(self) -> Exception:
         collection, (name, scope) = self.place.collection, self._name_and_scope()
-        if self.site.session.store.anchor.is_collection_empty(collection):
+        if self.owner.context.store.anchor.is_collection_empty(collection):
             return errors.ScopeCollectionNotFound(collection, name, scope)
         if collection == "params":
             return errors.ScopeParamNotFoundError(name, scope)

@@ -39,12 +39,12 @@ def lazy_init(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         leaves = [dict(zip(abstract, arrays)).get(index, leaf) for index, leaf in enumerate(inputs)]
         args, kwargs = jax.tree.unflatten(structure, leaves)
         copy = nnx.clone(model, graph=True)
-        state = standalone.DryRun(deferred.current_trace(), _prepare(copy), reached)
-        token = standalone.dry_run.set(state)
+        state = standalone.LazyInit(deferred.current_trace(), _prepare(copy), reached)
+        token = standalone.running_lazy_init.set(state)
         try:
             call(copy)(*args, **kwargs)
         finally:
-            standalone.dry_run.reset(token)
+            standalone.running_lazy_init.reset(token)
         return {index: _created(state, index, wrapper) for index, wrapper in enumerate(wrappers.values())}
 
     created = deferred.evaluate_apart(rehearse, [inputs[i] for i in abstract]) if abstract else rehearse()
@@ -85,13 +85,13 @@ def _prepare(copy: nnx.Module) -> dict[int, LinenToNNX]:
         if isinstance(node, nnx.BatchNorm):
             node.axis_name = None  # unbound in a dry run, and Linen's `init` did not use it
     wrappers = dict(enumerate(wrapper for _, wrapper in _wrappers(copy)))
-    for token, wrapper in wrappers.items():
-        wrapper.linen_token = token
+    for index, wrapper in wrappers.items():
+        wrapper.linen_index = index
     return wrappers
 
 
-def _created(state: standalone.DryRun, token: int, wrapper: LinenToNNX) -> dict[Address, Any]:
-    values = {**state.shared_params.get(token, {}), **storage.read(state.wrappers[token])}
+def _created(state: standalone.LazyInit, index: int, wrapper: LinenToNNX) -> dict[Address, Any]:
+    values = {**state.shared_params.get(index, {}), **storage.read(state.wrappers[index])}
     existing = storage.read(wrapper)
     return {address: value for address, value in values.items() if address not in existing}
 

@@ -1,7 +1,6 @@
 """The NNX layer that computes exactly what an instance of one of Linen's layers does."""
 
 import functools
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from flax import nnx
 
-from nnx_runtime import boxes, introspection
+from nnx_runtime import boxes, internals
 from nnx_runtime.layers.gru import GRUCell
 from nnx_runtime.layers.normalization import GroupNorm, keep_dtypes
 from nnx_runtime.migration_data import migration_data
@@ -33,7 +32,7 @@ class FieldLSTMCell(nnx.LSTMCell):
         return _zeros(self, input_shape), _zeros(self, input_shape)
 
 
-_TWINS: dict[type, type] = {
+_NNX_CLASSES: dict[type, type] = {
     nn.Dense: nnx.Linear,
     nn.GRUCell: FieldGRUCell,
     nn.LSTMCell: FieldLSTMCell,
@@ -54,26 +53,27 @@ _ONLY_AS_DEFAULT = {
     "promote_dtype",
     "carry_init",
 }
-_PARTITIONING = [wrap(len, ()).__code__ for wrap in (nn.with_partitioning, nn.with_logical_partitioning)]
 
 
 def linen_class(module: nn.Module) -> type:
     return vars(type(module)).get("linen_layer", type(module))
 
 
-def stands_in(module: nn.Module) -> bool:
-    """Whether it is one of Linen's layers that runs as its twin."""
+def runs_as_nnx_layer(module: nn.Module) -> bool:
+    """Whether it is one of Linen's layers that `field_layers` has made to run as an NNX layer."""
     return "linen_layer" in vars(type(module))
 
 
 def unbound(module: nn.Module) -> nn.Module:
-    """An unbound copy, of Linen's own class if it stands in for that."""
+    """An unbound copy, of Linen's own class if it was made to run as an NNX layer."""
     module = module.unbind()[0]
-    return linen_class(module)(**binding.fields_of(module), parent=None) if stands_in(module) else module
+    return (
+        linen_class(module)(**binding.fields_of(module), parent=None) if runs_as_nnx_layer(module) else module
+    )
 
 
-def twin_class(module: nn.Module) -> type | None:
-    cls = _TWINS.get(linen_class(module))
+def nnx_layer_class(module: nn.Module) -> type | None:
+    cls = _NNX_CLASSES.get(linen_class(module))
     return None if cls is None or _options(cls, module)[1] else cls
 
 
@@ -92,10 +92,10 @@ def _options(cls: type, module: nn.Module) -> tuple[dict[str, Any], list[str]]:
     return options, refused
 
 
-def twin(module: nn.Module, size: Any, rngs: nnx.Rngs | None) -> nnx.Module | None:
-    """`size` is the width of its input. Gives `None` if there is no such layer."""
+def nnx_layer(module: nn.Module, size: Any, rngs: nnx.Rngs | None) -> nnx.Module | None:
+    """The NNX layer for `module` and an input of width `size`, or `None` if NNX has none."""
     own = vars(type(module)).get("nnx_class")
-    cls = own if own and migration_data(own).extends else twin_class(module)
+    cls = own if own and migration_data(own).extends else nnx_layer_class(module)
     if cls is None or (_size_names(cls) and not isinstance(size, int)):
         return None
     return build(cls, module, dict.fromkeys(_size_names(cls), size), rngs)
@@ -114,7 +114,8 @@ def build(cls: type, module: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs
         )
     if (migration_data(cls).extends or cls.__name__) in NORMS:
         options["promote_dtype"] = keep_dtypes
-    layer = cls(**options, **sizes, rngs=rngs)
+    with internals.no_linen_parent():
+        layer = cls(**options, **sizes, rngs=rngs)
     if isinstance(layer, nnx.Embed):
         layer.dtype = module.dtype
     if "features" in module.__dataclass_fields__:
@@ -124,18 +125,14 @@ def build(cls: type, module: nn.Module, sizes: Mapping[str, Any], rngs: nnx.Rngs
     return layer
 
 
-def is_partitioned(initializer: Any) -> bool:
-    return inspect.isfunction(initializer) and initializer.__code__ in _PARTITIONING
-
-
 def unboxing(initializer: Any) -> Any:
-    """An initializer that gives an NNX constructor metadata where `initializer` gives a Linen box."""
+    """An initializer that gives NNX metadata in place of a Linen box, unless it is Linen that calls it."""
 
     @functools.wraps(initializer)
     def initialize(*args: Any, **kwargs: Any) -> Any:
         boxed = initializer(*args, **kwargs)
         value, metadata = boxes.open_box(boxed)
-        if not metadata or next(introspection.constructor_frames(), (None,))[0] is None:
+        if not metadata or internals.is_linen_running():
             return boxed
         return nnx.with_metadata(lambda: value, **metadata)()
 

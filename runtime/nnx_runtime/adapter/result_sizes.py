@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
-from nnx_runtime.adapter import noting, sizes, solver
+from nnx_runtime.adapter import seen_sizes, sizes, solver
 from nnx_runtime.adapter.store import Store
 
 
@@ -20,7 +20,11 @@ class _Returned(BaseException):
 
 
 def sizes_of_call(adapter: Any, name: str, member: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
-    """Each dry run goes as far as the next such result. What comes before it needs none of the later sizes."""
+    """The sizes from the call's arguments, and from what the fields return.
+
+    Each dry run stops at the first field whose result is still unknown. The code before that point cannot
+    depend on the sizes that are missing, so any guess will do for them.
+    """
     known = sizes.from_call(adapter, adapter.nnx_class, name, member, args, kwargs)
     pending = sizes.field_calls(adapter.nnx_class, name)
     while pending:
@@ -75,5 +79,5 @@ class _DryRun:
                 with nn.intercept_methods(intercept):
                     call(session.model)
 
-        with noting.noting(None):
+        with seen_sizes.collecting(None):
             jax.eval_shape(lambda: self.module.init(jax.random.key(0), method=on_bound))

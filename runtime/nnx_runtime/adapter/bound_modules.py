@@ -1,12 +1,13 @@
-"""Follow one NNX module through a call, to do for it what Linen did."""
+"""Bind one NNX module to its Linen scope for a call, so that its keys, flags and `sow` act as in Linen."""
 
 import ast
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -14,15 +15,14 @@ from flax.core import Scope
 from flax.nnx.nn import dtypes
 
 from nnx_runtime import internals
-from nnx_runtime.adapter.keys import LinenStream
+from nnx_runtime.adapter.context import CallContext
 from nnx_runtime.layers.attention import exact_attention
 from nnx_runtime.layers.normalization import Statistic, keep_dtypes, normalize_groups
+from nnx_runtime.linen_rngs import LinenStream
 from nnx_runtime.paths import ModulePlace
 
-if TYPE_CHECKING:
-    from nnx_runtime.adapter.session import Session
-
-SITE = "linen_site"
+#: The attribute in which a module keeps its `BoundModule`, or a wrapper its `BoundWrapper`.
+BOUND = "linen_bound"
 _SOWN = "linen_sown"
 _NORMS = (nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.LayerNorm, nnx.RMSNorm)
 _QUESTIONS: dict[str, Callable[..., bool]] = {
@@ -36,7 +36,7 @@ _QUESTIONS: dict[str, Callable[..., bool]] = {
 
 
 def plain_class(cls: type) -> type:
-    """The class that a tracked class stands for."""
+    """The user's class, if `cls` is the subclass that a module has while it is bound."""
     while "linen_plain_class" in vars(cls):
         cls = vars(cls)["linen_plain_class"]
     return cls
@@ -52,25 +52,25 @@ def _collection(kind: Any) -> str:
 
 @functools.cache
 def _tracked_class(cls: Any) -> type:
-    """A module type whose methods go through its site. Copies made by transforms keep both."""
+    """A subclass whose methods go through the module's `BoundModule`, also on copies that transforms make."""
 
     def tracked(name: str, function: Any) -> Any:
         @functools.wraps(function)
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            site = vars(self).get(SITE)
-            if site is None or not site.is_open:
+            bound = vars(self).get(BOUND)
+            if bound is None or not bound.is_open:
                 return function(self, *args, **kwargs)
-            return site.call(self, name, function, args, kwargs)
+            return bound.call(self, name, function, args, kwargs)
 
         return method
 
     def sow(
         self: Any, variable_type: Any, name: str, value: Any, reduce_fn: Any = None, init_fn: Any = None
     ) -> bool:
-        return vars(self)[SITE].sow(self, _collection(variable_type), name, value, reduce_fn, init_fn)
+        return vars(self)[BOUND].sow(self, _collection(variable_type), name, value, reduce_fn, init_fn)
 
     def perturb(self: Any, name: str, value: Any, variable_type: Any = "perturbations") -> Any:
-        return vars(self)[SITE].perturb(_collection(variable_type), name, value)
+        return vars(self)[BOUND].perturb(_collection(variable_type), name, value)
 
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
     namespace: dict[str, Any] = {"linen_plain_class": cls}
@@ -95,36 +95,40 @@ def _asks_beyond_params(text: str) -> bool:
     return _question(text)[1][:1] not in ([], ["params"])
 
 
-class Site:
-    is_open = False  # after the call
+class BoundModule:
+    """Methods take the `module` that is running: `place.module`, or inside a transform a copy of it."""
 
-    def __init__(self, session: "Session", place: ModulePlace, parent: "Site | None"):
-        self.session, self.place, self.parent = session, place, parent
+    is_open = False  # what is left when the call has ended and the instance is emptied
+
+    def __init__(self, context: CallContext, place: ModulePlace, parent: "BoundModule | None"):
+        self.context, self.place, self.parent = context, place, parent
         self.is_lifted: bool = bool(place.lift or (parent and parent.is_lifted))
         self.is_open, self.ran = True, False
         self.draws_keys = False  # it, or a module below it
         #: Whether it runs under a transform that, in Linen, hid all streams and collections from it but `params`.
         self.sees_only_params = False
         self._running = False
-        self._sown: dict[tuple[str, str], bool] = {}  # and whether in Linen's default way
+        self._sown: dict[tuple[str, str], bool] = (
+            {}
+        )  # what was sown inside transforms, and whether it appends
 
     def attach(self) -> None:
         module = self.place.module
         for name, text in self.place.data.flags.items():
             answer, arguments = _question(text)
             setattr(module, name, answer(self.scope, *arguments))
-        if self.session.initializing and isinstance(module, nnx.BatchNorm):
+        if self.context.initializing and isinstance(module, nnx.BatchNorm):
             module.axis_name = None
         if _attends_as_linen_could(module):
             module.attention_fn = exact_attention
         if isinstance(module, _NORMS):
             _keep_precision(module)
-        vars(module)[SITE] = self
+        vars(module)[BOUND] = self
         object.__setattr__(module, "__class__", _tracked_class(plain_class(type(module))))
 
     @property
     def scope(self) -> Scope:
-        return self.session.store.scope(self.place.linen_path)
+        return self.context.store.scope(self.place.linen_path)
 
     def enter(self) -> None:
         """Note that the module ran, and so did the modules above it."""
@@ -132,8 +136,8 @@ class Site:
             self.ran = True
             if self.parent:
                 self.parent.enter()
-            self.session.order.note_entry(self.place)
-            self.session.count_initializer_keys(self.place.linen_path)
+            self.context.order.note_entry(self.place)
+            self.context.initializer_keys.advance_counters(self.place.linen_path)
 
     def call(self, module: Any, name: str, function: Any, args: tuple, kwargs: dict) -> Any:
         if name == "__call__":
@@ -142,22 +146,34 @@ class Site:
                 function = functools.partial(_attend, function)
             elif function is nnx.GroupNorm.__call__:
                 function = functools.partial(normalize_groups, function)
-        with self._hiding(module):
+        with self._hiding(module), internals.differentiable_statistics(module):
             result = self.as_linen_traced_it(module, function, args, kwargs)
         if name == "__call__":
-            self.session.order.note_exit(self.place)
-        capture = self.session.capture
+            self.context.order.note_exit(self.place)
+        capture = self.context.capture
         # A module that was a function, or shares a scope, has no name under which to capture.
         own_scope = not self.parent or self.parent.place.linen_path != self.place.linen_path
-        if capture and own_scope and capture(self.session.stand_in(self), name):
+        if capture and own_scope and capture(self._as_linen_module, name):
             self.sow(module, "intermediates", name, result, None, None)
         return result
+
+    @functools.cached_property
+    def _as_linen_module(self) -> nn.Module:
+        """A Linen module with this one's class, name and attributes, for a `capture_intermediates` filter."""
+        data, module = self.place.data, self.place.module
+        cls = getattr(nn, data.linen_class_name, None) if data.is_layer else None
+        linen = object.__new__(cls or self.context.adapter.linen_adapter_of(plain_class(type(module))))
+        object.__setattr__(linen, "parent", None)
+        nn.Module.__post_init__(linen)
+        vars(linen).update(internals.attributes(module), name=self.scope.name, scope=self.scope)
+        return linen
 
     def _is_hidden(self, module: Any) -> bool:
         return self.sees_only_params and module is not self.place.module
 
     @contextlib.contextmanager
     def _hiding(self, module: Any) -> Iterator[None]:
+        """Answer "no" to `has_rng` and its like, for what a Linen transform did not pass on."""
         flags = self.place.data.flags.items() if self._is_hidden(module) else ()
         hidden = {name: getattr(module, name) for name, text in flags if _asks_beyond_params(text)}
         vars(module).update(dict.fromkeys(hidden, False))
@@ -167,10 +183,11 @@ class Site:
             vars(module).update(hidden)
 
     def as_linen_traced_it(self, module: Any, function: Any, args: tuple, kwargs: dict) -> Any:
+        """Call `function`, and leave the key counters where Linen's tracing of it left them."""
         if module is self.place.module:
-            self.session.keyring.leave_loops()
+            self.context.keyring.leave_loops()
             result = function(module, *args, **kwargs)
-            self.session.keyring.leave_loops()
+            self.context.keyring.leave_loops()
             return result
         if self._running or self.place.lift != "scan" or not (self.draws_keys and self.scope.rngs):
             return function(module, *args, **kwargs)
@@ -195,7 +212,7 @@ class Site:
             return False
         scope = self.scope
         self.enter()
-        self.session.order.note_use(self.place, (name,))
+        self.context.order.note_use(self.place, (name,))
         appends = reduce_fn is None and init_fn is None
         reduce_fn, init_fn = reduce_fn or _append, init_fn or tuple
         if module is self.place.module:

@@ -1,25 +1,23 @@
 """Run a `LinenToNNX` inside an adapter, exactly as the Linen child ran at its path."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import flax.linen as nn
 from flax.core import Scope
 
 from nnx_runtime import boxes, deferred, internals
 from nnx_runtime.adapter import store
-from nnx_runtime.adapter.keys import LinenRngs
-from nnx_runtime.adapter.sites import SITE, Site
+from nnx_runtime.adapter.bound_modules import BOUND, BoundModule
+from nnx_runtime.adapter.context import CallContext
+from nnx_runtime.linen_rngs import LinenRngs
 from nnx_runtime.paths import Address
 from nnx_runtime.wrapper import binding, storage
-
-if TYPE_CHECKING:
-    from nnx_runtime.adapter.session import Session
 
 Function = Callable[[nn.Module], Any]
 
 
-class Host:
+class BoundWrapper:
     """Outside NNX's transforms the module runs in Linen's own scope.
 
     A transform passes a copy of the wrapper. The module then runs on the copy's variables and keys, so
@@ -30,15 +28,25 @@ class Host:
     #: Whether it runs under a transform that, in Linen, hid all streams and collections from it but `params`.
     sees_only_params = False
 
-    def __init__(self, session: "Session", wrapper: Any, site: Site | None = None):
-        self.session, self.wrapper, self.site = session, wrapper, site
+    def __init__(
+        self,
+        context: CallContext,
+        wrapper: Any,
+        commit_used: Callable[[], None],
+        as_child: BoundModule | None = None,
+    ):
+        """`commit_used` stores the variables that the NNX model has used. `as_child` is `None` for a module
+        that came in a field: Linen has bound that one already.
+        """
+        self.context, self.wrapper, self.as_child = context, wrapper, as_child
+        self._commit_used = commit_used
         self._changed: set[Address] = set()
-        vars(wrapper)[SITE] = self
+        vars(wrapper)[BOUND] = self
 
     @property
     def scope(self) -> Scope:
         # A module that came as a field has a scope already.
-        return self.site.scope if self.site else self.wrapper.linen_module.scope
+        return self.as_child.scope if self.as_child else self.wrapper.linen_module.scope
 
     def attach(self) -> None:
         storage.mark_initialized(self.wrapper)
@@ -55,28 +63,33 @@ class Host:
         self._changed.clear()
 
     def run(self, wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
-        if self.site:
-            self.site.enter()
+        if self.as_child:
+            self.as_child.enter()
         if wrapper is self.wrapper:
             return self._run_in_scope(fields, function)
 
         def run_copy(copy: Any) -> Any:
             return self._run_copy(copy, fields, function)
 
-        return self.site.as_linen_traced_it(wrapper, run_copy, (), {}) if self.site else run_copy(wrapper)
+        return (
+            self.as_child.as_linen_traced_it(wrapper, run_copy, (), {})
+            if self.as_child
+            else run_copy(wrapper)
+        )
 
     def _run_in_scope(self, fields: Mapping[str, Any], function: Function) -> Any:
-        if not self.site and self.session.initializing and deferred.current_trace() is self.session.trace:
-            self.session.commit_used()  # its variables may lie outside the adapter's, and then come after these
+        if not self.as_child and self.context.initializing and deferred.current_trace() is self.context.trace:
+            # The field's variables may lie outside the adapter's, and `init` lists them after those used so far.
+            self._commit_used()
         self.commit()
         self._create_shared_params(fields, function)
         module = self.wrapper.linen_module
-        if self.site or fields:
+        if self.as_child or fields:
             module = binding.bind(module, self.scope.rewound(), fields)
         result = function(module)
         if self.scope.mutable is not False:
             self.reload()
-            self.session.order.note_stored()
+            self.context.order.note_stored()
         return result
 
     def _run_copy(self, copy: Any, fields: Mapping[str, Any], function: Function) -> Any:
@@ -84,7 +97,7 @@ class Host:
         if isinstance(copy.linen_rngs, LinenRngs) and (self._is_stacked() or not self.sees_only_params):
             for name, stream in copy.linen_rngs.items():
                 if name in keys:
-                    keys[name] = keys[name].replace(rng=self.session.keyring.base_key(stream))
+                    keys[name] = keys[name].replace(rng=self.context.keyring.base_key(stream))
         if not self._is_stacked():
             self._create_shared_params(fields, function)
             values = {**self._params(), **values}
@@ -97,6 +110,7 @@ class Host:
     def _run_apart(
         self, values: Mapping[Address, Any], keys: Any, fields: Mapping[str, Any], function: Function
     ) -> tuple[Any, dict[Address, Any]]:
+        """Run in a scratch scope that holds `values` and `keys`. Gives the result and the changed variables."""
         real = self.scope
         mutable = real.mutable
         if self.sees_only_params:
@@ -118,10 +132,10 @@ class Host:
 
     def _create_shared_params(self, fields: Mapping[str, Any], function: Function) -> None:
         """Parameters cannot leave a scan that shares them among its steps, so create them outside it."""
-        scope, trace = self.scope, self.session.trace
+        scope, trace = self.scope, self.context.trace
         if deferred.current_trace() is trace or not scope.is_mutable_collection("params"):
             return
-        if not self.session.initializing and self._params():
+        if not self.context.initializing and self._params():
             return
         values = boxes.flatten(scope.variables())
 

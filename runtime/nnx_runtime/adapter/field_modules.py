@@ -7,16 +7,16 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
-from nnx_runtime.adapter import construction, noting, twins
+from nnx_runtime.adapter import construction, equivalents, seen_sizes
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import LinenPath
 from nnx_runtime.wrapper import binding
 from nnx_runtime.wrapper.module import LinenToNNX
 
 
-def sizes_in_fields(adapter: nn.Module, args: tuple, kwargs: dict) -> noting.Noted:
-    """What a dry run of the example call shows of them."""
-    noted: noting.Noted = {}
+def sizes_in_fields(adapter: nn.Module, args: tuple, kwargs: dict) -> seen_sizes.Noted:
+    """The sizes of the modules in the adapter's fields, from a dry run of the example call."""
+    noted: seen_sizes.Noted = {}
     fields = binding.fields_of(adapter)
     if not (args or kwargs) or binding.map_modules(id, fields) is fields:
         return noted
@@ -28,7 +28,7 @@ def sizes_in_fields(adapter: nn.Module, args: tuple, kwargs: dict) -> noting.Not
         adapter.init(jax.random.key(0), *args, **kwargs)
 
     try:
-        with noting.noting(noted):
+        with seen_sizes.collecting(noted):
             jax.eval_shape(run, structs)
     except Exception as error:  # the call may need a mesh or values, and the wrappers work without
         warnings.warn(
@@ -37,7 +37,7 @@ def sizes_in_fields(adapter: nn.Module, args: tuple, kwargs: dict) -> noting.Not
     return noted
 
 
-def build(adapter: Any, sizes: dict[str, Any], noted: noting.Noted, rngs: nnx.Rngs) -> Any:
+def build(adapter: Any, sizes: dict[str, Any], noted: seen_sizes.Noted, rngs: nnx.Rngs) -> Any:
     """A module whose sizes are not known, or which has no NNX form, is held in `LinenToNNX`."""
     built: dict[LinenPath, Any] = {}
 
@@ -46,14 +46,14 @@ def build(adapter: Any, sizes: dict[str, Any], noted: noting.Noted, rngs: nnx.Rn
             return LinenToNNX(module, rngs)
         if (path := module.scope.path) not in built:  # a shared module stays shared
             native = as_nnx(module, noted.get(path, {}))
-            built[path] = LinenToNNX(twins.unbound(module), rngs) if native is None else native
+            built[path] = LinenToNNX(equivalents.unbound(module), rngs) if native is None else native
         return built[path]
 
     def as_nnx(module: Any, known: dict[str, Any] | None) -> Any:
         if known is None:
             return None
-        if twins.twin_class(module) and not construction.is_intercepted(adapter.nnx_class):
-            return twins.twin(module, known.get("width"), rngs)
+        if equivalents.nnx_layer_class(module) and not construction.is_intercepted(adapter.nnx_class):
+            return equivalents.nnx_layer(module, known.get("width"), rngs)
         cls = vars(type(module)).get("nnx_class")
         if cls is None or migration_data(cls).sizes.keys() - known.keys():
             return None

@@ -1,4 +1,4 @@
-"""Note the sizes with which a dry run builds the modules inside an adapter."""
+"""Collect the sizes that each module in a field gets during an example call, so that `to_nnx` can build it."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ _noted: contextvars.ContextVar[Noted | None] = contextvars.ContextVar("noted", d
 
 
 @contextlib.contextmanager
-def noting(into: Noted | None) -> Iterator[None]:
+def collecting(into: Noted | None) -> Iterator[None]:
     token = _noted.set(into)
     try:
         yield
