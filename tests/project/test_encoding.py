@@ -4,6 +4,7 @@ import pytest
 
 from nnx_codemod.project.encoding import ScriptFile, searchable
 from nnx_codemod.project.sources import SourceError
+from nnx_codemod.project.syntax import parse
 
 OLD = "# café\nx = 1\n\x0c\ny = '\u2028'\nz = 3\n"
 NEW = "# café\nx = 1\nw = 0\n\x0c\ny = '\u2028'\nz = 4\n"
@@ -40,15 +41,15 @@ def test_with_mixed_newlines_unchanged_lines_keep_theirs():
     "data, cause",
     [
         (b"x = 1\n# caf\xe9\n", "line 2 is not valid utf-8"),
-        ("x = 1\n".encode("utf-16"), "UTF-16"),
+        ("x = 1\n".encode("utf-16"), "save the file as UTF-8"),
         ("x = 1\n".encode("utf-16-le"), "null bytes"),
         (b"# coding: klingon\n", "unknown encoding: klingon"),
-        (b"# coding: hex\n", "not an encoding for source text"),
+        (b"# coding: hex\n", "not a text encoding"),
     ],
 )
 def test_undecodable_files_are_refused_with_the_cause(data, cause):
     with pytest.raises(SourceError, match=cause):
-        ScriptFile(data)
+        parse(ScriptFile(data).text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

@@ -8,11 +8,12 @@ import re
 import sys
 from collections.abc import Callable
 
+from nnx_codemod.cli.delivery import file_errors
 from nnx_codemod.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.project.layout import STATE_FOLDER
 from nnx_codemod.project.syntax import MAX_DEPTH
-from nnx_codemod.report.model import ClassId, Conversion, FileError, Reason
+from nnx_codemod.report.model import ClassId, Conversion, Reason
 from nnx_codemod.report.run import Places, is_converted
 
 _FRAMES_PER_LEVEL = 12
@@ -44,18 +45,11 @@ def compile_project(sources: DiskSources, options: Options) -> Conversion:
 
 
 def _settled(sources: DiskSources, conversion: Conversion) -> Conversion:
-    """Lists each unreadable file once, except those that the user excluded."""
-    messages = {**sources.unreadable, **{error.path: error.message for error in conversion.errors}}
-    errors = [
-        FileError(path, message)
-        for path, message in sorted(messages.items())
-        if not sources.is_excluded(path)
-    ]
     texts = conversion.texts
     if not any(map(is_converted, conversion.classes)):
         # With no class converted, what is left for a protected file is tidying that it can do without.
         texts = {path: text for path, text in texts.items() if not sources.protection(path)}
-    return dataclasses.replace(conversion, texts=texts, errors=errors)
+    return dataclasses.replace(conversion, texts=texts, errors=file_errors(sources, conversion.errors))
 
 
 def _held_back(sources: DiskSources, conversion: Conversion) -> dict[ClassId, Reason]:

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 import click
 
-from nnx_codemod.cli.delivery import deliver, diff_of, exit_status, print_diff, print_errors
+from nnx_codemod.cli.delivery import deliver, diff_of, exit_status, file_errors, print_diff, print_errors
 from nnx_codemod.cli.options import Delivery
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.report import data, escape, github, sarif
-from nnx_codemod.report.findings import Finding
+from nnx_codemod.report.findings import Finding, unreadable
 from nnx_codemod.report.model import FileError
 from nnx_codemod.report.run import Places, count
 
@@ -44,10 +44,7 @@ def conclude(
     output_format: str,
 ) -> int:
     """Returns the exit status."""
-    messages = {**sources.unreadable, **{error.path: error.message for error in errors}}
-    errors = [
-        FileError(path, text) for path, text in sorted(messages.items()) if not sources.is_excluded(path)
-    ]
+    errors = file_errors(sources, errors)
     changes = deliver(sources, texts, delivery)
     diff = diff_of(sources, changes) if delivery.diff else None
     places = Places(sources)
@@ -56,10 +53,7 @@ def conclude(
     files = count(len(changes), "file")
     outcome = f"{files} changed." if delivery.writes else f"{files} would change."
     summary = f"{report.summary()} {outcome if changes else 'Nothing to change.'}"
-    unreadable = [
-        Finding(e.path, 0, "error", "unreadable-file", "A file that cannot be read", e.message)
-        for e in errors
-    ]
+    findings = [*report.findings(), *map(unreadable, errors)]
     if output_format == "text":
         if diff:
             print_diff(diff)
@@ -69,18 +63,11 @@ def conclude(
         block = ["", f"{escape.fence(patch)}diff", patch + escape.fence(patch)] if patch else []
         click.echo("\n".join([summary, "", *report.markdown(), *block]))
     elif output_format == "json":
-        document = {
-            "version": data.VERSION,
-            "base": str(places.base),
-            **report.json(),
-            "changed_files": [places.name(change.path) for change in changes],
-            "written": delivery.writes,
-            "errors": [data.error_entry(places, error) for error in errors],
-            **({} if diff is None else {"diff": diff.decode("utf-8", "surrogateescape")}),
-        }
+        delivered = data.delivery_entries(places, changes, delivery.writes, errors, diff)
+        document = {"version": data.VERSION, "base": str(places.base), **report.json(), **delivered}
         click.echo(json.dumps(document, indent=2))
     elif output_format == "github":
-        click.echo("\n".join([*github.commands(sources, [*report.findings(), *unreadable]), summary]))
+        click.echo("\n".join([*github.commands(sources, findings), summary]))
     else:
-        click.echo(sarif.log(sources, [*report.findings(), *unreadable], changes))
+        click.echo(sarif.log(sources, findings, changes))
     return exit_status(delivery, changes, errors)

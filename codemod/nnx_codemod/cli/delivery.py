@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,12 +13,13 @@ from nnx_codemod.cli.options import Delivery
 from nnx_codemod.project.disk import Change, DiskSources
 from nnx_codemod.project.layout import STATE_FOLDER
 from nnx_codemod.project.sources import ProjectError
+from nnx_codemod.report.diff import unified_diff
 from nnx_codemod.report.escape import plain
 from nnx_codemod.report.model import FileError
 from nnx_codemod.report.run import Places, count
 
 READ_ONLY = Delivery(check=True)
-_DIFF_COLOURS = {b"+": b"32", b"-": b"31", b"@": b"36"}
+_COLOURS = {b"+": b"32", b"-": b"31", b"@": b"36"}
 
 
 def open_project(
@@ -63,23 +64,22 @@ def deliver(sources: DiskSources, texts: Mapping[Path, str], delivery: Delivery)
 
 
 def diff_of(sources: DiskSources, changes: Sequence[Change]) -> bytes:
-    from nnx_codemod.report.diff import unified_diff
-
     return unified_diff(changes, Places(sources).base)
 
 
 def print_diff(diff: bytes) -> None:
     """To standard output, byte for byte unless that is a terminal."""
     if sys.stdout.isatty() and click.get_current_context().color is not False:
-        diff = b"".join(
-            (
-                b"\x1b[%bm%b\x1b[0m\n" % (_DIFF_COLOURS[line[:1]], line[:-1])
-                if line[:1] in _DIFF_COLOURS
-                else line
-            )
-            for line in io.BytesIO(diff)
+        diff = re.sub(
+            rb"(?m)^[-+@].*", lambda line: b"\x1b[%bm%b\x1b[0m" % (_COLOURS[line[0][:1]], line[0]), diff
         )
     click.echo(diff, nl=False)
+
+
+def file_errors(sources: DiskSources, errors: Iterable[FileError]) -> list[FileError]:
+    """Each unreadable file once, except those that the user excluded."""
+    messages = sources.unreadable | {error.path: error.message for error in errors}
+    return [FileError(path, text) for path, text in sorted(messages.items()) if not sources.is_excluded(path)]
 
 
 def print_errors(sources: DiskSources, errors: Iterable[FileError]) -> None:

@@ -71,11 +71,9 @@ def run(request: Request) -> int:
     else:
         sources = open_project(request.paths, delivery, request.root)
 
-    conversion, verification = (
-        (Conversion(), None) if _has_no_linen(sources, request) else _convert(sources, request)
-    )
-
-    if verification and verification.failed:
+    is_plain = _has_no_linen(sources, request)
+    conversion, verification = (Conversion(), None) if is_plain else _convert(sources, request)
+    if failed := bool(verification and verification.failed):
         conversion.texts.clear()
         delivery = Delivery(delivery.diff, check=True)
 
@@ -97,9 +95,7 @@ def run(request: Request) -> int:
     )
     renderer = importlib.import_module(f"nnx_codemod.report.{_RENDERERS[request.output_format]}")
     click.echo(renderer.render(report), err=prints_code or prints_diff)
-    return exit_status(delivery, changes, conversion.errors) or int(
-        bool(verification and verification.failed)
-    )
+    return exit_status(delivery, changes, conversion.errors) or int(failed)
 
 
 def _has_no_linen(sources: DiskSources, request: Request) -> bool:

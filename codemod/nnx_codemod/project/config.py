@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
+import functools
+import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ from nnx_codemod.project.layout import repository_top
 from nnx_codemod.project.sources import ProjectError, Style
 
 _QUOTES = {"double": '"', "single": "'", "preserve": None}
-_EXPECTED = {
-    "exclude": "a list of patterns",
-    "line-length": "a positive integer",
-    "quote-style": 'one of "double", "single" and "preserve"',
-    "step-size": "a positive integer",
+_POSITIVE = "a positive integer", lambda value: type(value) is int and value > 0
+#: For each key, what it must be, and the test for that.
+_KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "exclude": ("a list of patterns", lambda v: isinstance(v, list) and all(isinstance(x, str) for x in v)),
+    "line-length": _POSITIVE,
+    "quote-style": ('one of "double", "single" and "preserve"', lambda value: value in list(_QUOTES)),
+    "step-size": _POSITIVE,
 }
 
 
@@ -35,7 +38,7 @@ class Settings:
 
     def __init__(self, root: Path):
         self._top = repository_top(root) or root
-        self._documents: dict[Path, dict[str, Any]] = {}
+        self._load = functools.cache(_read_toml)
 
     def config(self, folder: Path) -> Config:
         for parent in self._upwards(folder):
@@ -47,24 +50,18 @@ class Settings:
     def style(self, folder: Path) -> Style:
         style = next(filter(None, map(self._formatter_style, self._upwards(folder))), Style())
         config = self.config(folder)
-        if config.line_length:
-            style = dataclasses.replace(style, line_length=config.line_length)
-        if config.quote_style:
-            style = dataclasses.replace(style, quote=_QUOTES[config.quote_style])
-        return style
+        quote = _QUOTES[config.quote_style] if config.quote_style else style.quote
+        return Style(config.line_length or style.line_length, quote)
 
-    def _upwards(self, folder: Path) -> Iterator[Path]:
-        for parent in (folder, *folder.parents):
-            yield parent
-            if parent == self._top:
-                return
+    def _upwards(self, folder: Path) -> list[Path]:
+        folders = [folder, *folder.parents]
+        return folders[: folders.index(self._top) + 1] if self._top in folders else folders
 
     def _formatter_style(self, folder: Path) -> Style | None:
         tools = self._tools(folder)
-        if "pyink" in tools:
-            return _black_style(_table(tools, "pyink"))
-        if "black" in tools:
-            return _black_style(_table(tools, "black"))
+        for name in ("pyink", "black"):
+            if name in tools:
+                return _black_style(_table(tools, name))
         for name in (".ruff.toml", "ruff.toml"):
             if settings := self._load(folder / name):
                 return _ruff_style(settings)
@@ -73,17 +70,10 @@ class Settings:
     def _tools(self, folder: Path) -> dict[str, Any]:
         return _table(self._load(folder / "pyproject.toml"), "tool")
 
-    def _load(self, path: Path) -> dict[str, Any]:
-        if path not in self._documents:
-            self._documents[path] = _read_toml(path) if path.is_file() else {}
-        return self._documents[path]
-
 
 def _read_toml(path: Path) -> dict[str, Any]:
-    import tomllib
-
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(path.read_text("utf-8-sig")) if path.is_file() else {}
     except OSError as error:
         raise ProjectError(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -95,25 +85,16 @@ def _table(parent: dict[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _is_positive(value: object) -> bool:
-    return type(value) is int and value > 0
-
-
 def _checked_config(table: object, path: Path) -> Config:
     if not isinstance(table, dict):
         raise ProjectError(f"{path}: tool.nnx-codemod must be a table")
     for key, value in table.items():
-        if key not in _EXPECTED:
-            known = ", ".join(_EXPECTED)
+        if key not in _KEYS:
+            known = ", ".join(_KEYS)
             raise ProjectError(f"{path}: unknown key {key!r} in [tool.nnx-codemod]; the keys are {known}")
-        if key == "exclude":
-            is_valid = isinstance(value, list) and all(isinstance(pattern, str) for pattern in value)
-        elif key == "quote-style":
-            is_valid = isinstance(value, str) and value in _QUOTES
-        else:
-            is_valid = _is_positive(value)
-        if not is_valid:
-            raise ProjectError(f"{path}: {key} in [tool.nnx-codemod] must be {_EXPECTED[key]}, not {value!r}")
+        expected, is_valid = _KEYS[key]
+        if not is_valid(value):
+            raise ProjectError(f"{path}: {key} in [tool.nnx-codemod] must be {expected}, not {value!r}")
     fields = {key.replace("-", "_"): value for key, value in table.items()}
     return Config(path.parent, **{**fields, "exclude": tuple(table.get("exclude", ()))})
 

@@ -15,14 +15,13 @@ from nnx_codemod.project import syntax
 from nnx_codemod.project.config import Config, Settings
 from nnx_codemod.project.encoding import ScriptFile, searchable
 from nnx_codemod.project.layout import Layout, find_layout
+from nnx_codemod.project.notebook import NotebookFile
 from nnx_codemod.project.skips import Skips, find_skips, may_have_skips
 from nnx_codemod.project.sources import ProjectError, SourceError, Style
 from nnx_codemod.report.model import ClassId
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
-
-    from nnx_codemod.project.notebook import NotebookFile
 
 MAX_CODE_BYTES = 10 * 2**20
 MAX_FILE_BYTES = 256 * 2**20
@@ -127,7 +126,7 @@ class DiskSources:
 
     def locate(self, path: Path, line: int) -> tuple[int | None, int]:
         """The notebook cell, if any, and the line as the user sees it, for a line of `text(path)`."""
-        if path.suffix == ".ipynb" and not isinstance(file := self._file(path), ScriptFile):
+        if path.suffix == ".ipynb" and isinstance(file := self._file(path), NotebookFile):
             return file.locate(line)
         return None, line
 
@@ -177,13 +176,7 @@ class DiskSources:
             content = self.content(path)
             if path in self.unreadable:
                 raise SourceError(self.unreadable[path])
-            file: ScriptFile | NotebookFile
-            if path.suffix == ".ipynb":
-                from nnx_codemod.project import notebook
-
-                file = notebook.NotebookFile(content)
-            else:
-                file = ScriptFile(content)
+            file = NotebookFile(content) if path.suffix == ".ipynb" else ScriptFile(content)
             if len(file.text) > MAX_CODE_BYTES:
                 raise SourceError(f"has more code than the limit of {MAX_CODE_BYTES >> 20} MiB")
             self._files[path] = file

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import bisect
 import codecs
+import itertools
 import json
 import re
 import warnings
@@ -52,12 +53,8 @@ class NotebookFile:
         #: For each masked line: the text before the Python in it, or else the whole line.
         self._magics: list[tuple[str, bool]] = []
         self._cells = [self._read_cell(index, source) for index, source in sources.items()]
-        self._marker_lines = []
-        parts, line = [], 1
-        for cell in self._cells:
-            self._marker_lines.append(line)
-            parts.append(f"# nnx-codemod cell {cell.index + 1}\n{cell.code}")
-            line += 1 + cell.code.count("\n")
+        parts = [f"# nnx-codemod cell {cell.index + 1}\n{cell.code}" for cell in self._cells]
+        self._marker_lines = list(itertools.accumulate((part.count("\n") for part in parts), initial=1))[:-1]
         self.text = "".join(parts) or "\n"
 
     def locate(self, line: int) -> tuple[int, int]:

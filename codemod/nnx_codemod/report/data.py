@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from nnx_codemod.project.disk import Change
 from nnx_codemod.report.model import ClassReport, FileError, Outcome, Reason
 from nnx_codemod.report.run import Place, Places, RunReport, code_of
 
@@ -17,15 +19,22 @@ def render(run: RunReport) -> str:
         "base": str(run.places.base),
         "classes": [class_entry(run.places, report) for report in run.classes],
         "summary": {outcome: sum(report.outcome is outcome for report in run.classes) for outcome in Outcome},
-        "changed_files": [run.places.name(change.path) for change in run.changes],
-        "written": run.written,
-        "errors": [error_entry(run.places, error) for error in run.conversion.errors],
+        **delivery_entries(run.places, run.changes, run.written, run.conversion.errors, run.diff),
     }
-    if run.diff is not None:
-        document["diff"] = run.diff.decode("utf-8", "surrogateescape")
     if run.verification:
         document["verification"] = run.verification.json()
     return json.dumps(document, indent=2)
+
+
+def delivery_entries(
+    places: Places, changes: Sequence[Change], written: bool, errors: Sequence[FileError], diff: bytes | None
+) -> dict[str, Any]:
+    return {
+        "changed_files": [places.name(change.path) for change in changes],
+        "written": written,
+        "errors": [error_entry(places, error) for error in errors],
+        **({} if diff is None else {"diff": diff.decode("utf-8", "surrogateescape")}),
+    }
 
 
 def class_entry(places: Places, report: ClassReport) -> dict[str, Any]:

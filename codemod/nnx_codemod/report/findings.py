@@ -9,7 +9,7 @@ from typing import Literal
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.project.layout import repository_top
 from nnx_codemod.report.codes import Code
-from nnx_codemod.report.model import Outcome
+from nnx_codemod.report.model import FileError, Outcome
 from nnx_codemod.report.run import RunReport, code_of, is_converted
 
 Level = Literal["note", "warning", "error"]
@@ -71,9 +71,11 @@ def findings_of(run: RunReport) -> list[Finding]:
                 "outdated-wrapper",
                 "nnx-codemod updates the wrappers in this file.",
             )
-    for error in run.conversion.errors:
-        add(error.path, 0, "error", "unreadable-file", error.message)
-    return found
+    return [*found, *map(unreadable, run.conversion.errors)]
+
+
+def unreadable(error: FileError) -> Finding:
+    return Finding(error.path, 0, "error", "unreadable-file", CODES["unreadable-file"].title, error.message)
 
 
 def repository_base(sources: DiskSources) -> Path:
