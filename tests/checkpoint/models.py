@@ -11,6 +11,7 @@ from flax import nnx, serialization
 from flax.training import train_state
 
 from nnx_runtime import LinenToNNX
+from nnx_runtime.checkpoint import drop_weights
 from nnx_runtime.checkpoint.convert import convert, open_source
 from nnx_runtime.checkpoint.loading import build_model
 
@@ -79,6 +80,7 @@ class Stack(nnx.Module):
         self.encoder = self.decoder = nnx.Linear(3, 3, kernel_init=ZEROS, rngs=rngs)
         self.layers = nnx.vmap(Block, transform_metadata={nnx.PARTITION_NAME: None})(rngs.split(2))
         self.unused = nnx.Linear(3, 1, kernel_init=ZEROS, rngs=rngs)
+        drop_weights(self.unused)
 
     def __call__(self, x):
         return self.decoder(

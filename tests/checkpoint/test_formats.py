@@ -162,6 +162,8 @@ def test_orbax_restores_around_a_layer_that_never_ran(tmp_path):
     arguments = ocp.args.PyTreeRestore(nnx.state(model, m.WEIGHTS), partial_restore=True)
     nnx.update(model, ocp.PyTreeCheckpointer().restore(tmp_path / "nnx", arguments))
     m.assert_identical(model.encoder.kernel[...], variables["params"]["shared"]["kernel"])
+    with pytest.raises(LookupError, match="drop_weights"):
+        model.unused(m.X)
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one item", "an item for each collection"])

@@ -108,10 +108,22 @@ def test_tied_scanned_and_boxed_weights(tmp_path):
     state, notes = there_and_back(tmp_path, variables, m.Stack)
     assert set(state) == {"decoder", "layers"}
     assert notes == ["no weights, as for a layer that never ran: params/unused"]
-    m.assert_computes_as(m.LinenStack, nn.unbox(variables), restored(m.Stack(rngs=nnx.Rngs(0)), state))
+    model = restored(m.Stack(rngs=nnx.Rngs(0)), state)
+    m.assert_computes_as(m.LinenStack, nn.unbox(variables), model)
+    with pytest.raises(LookupError, match="drop_weights"):
+        model.unused(m.X)
     (tmp_path / "linen_layout.nnx.json").unlink()
     m.run(tmp_path / "nnx", tmp_path / "unrecorded", m.Stack, to="linen")
     m.assert_identical(serialization.from_state_dict(variables, m.load(tmp_path / "unrecorded")), variables)
+
+
+@pytest.mark.parametrize("name, layer", [("out", "model.head"), ("Dense_1", "model.linears.1")])
+def test_a_layer_that_would_stay_random_is_refused(tmp_path, name, layer):
+    variables = m.variables_of(m.LinenNet)
+    del variables["params"][name]
+    with pytest.raises(CheckpointError, match=f"no weights for {layer}, which"):
+        m.run(m.save(tmp_path / "linen", variables), tmp_path / "nnx")
+    assert not (tmp_path / "nnx").exists()
 
 
 def initialized_outer(rngs):

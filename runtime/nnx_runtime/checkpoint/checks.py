@@ -76,6 +76,17 @@ def check_mirrors(model: Model, mirrors: list[Mirror]) -> list[str]:
     return notes
 
 
+def check_nothing_stays_random(model: Model, mirrors: list[Mirror]) -> None:
+    """Flax's ways of restoring pass over what a checkpoint lacks, so only the model can make such a layer raise."""
+    present = {slot for mirror in mirrors for slot in mirror.slots}
+    if layers := model.left_initial(present, {slot.collection for slot in present} - _TRANSIENT):
+        raise CheckpointError(
+            f"has no weights for {', '.join(_listed(layers, len(layers)))}, which would run on random ones.\n"
+            "If Linen never ran such a layer, pass it to nnx_runtime.checkpoint.drop_weights in the function that"
+            " builds the model. It then raises when called."
+        )
+
+
 def _other_shape(match: Match, in_optimizer: bool) -> tuple[int, ...] | None:
     """The shape that the value should have had, if it has another."""
     found, expected = match.leaf.shape, (match.slot.shapes or {}).get(names(match.inner))

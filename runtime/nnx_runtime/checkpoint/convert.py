@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nnx_runtime.checkpoint.checks import check_nothing_stays_random
 from nnx_runtime.checkpoint.conversion import Conversion
 from nnx_runtime.checkpoint.files import open_file
 from nnx_runtime.checkpoint.model import Model
@@ -62,6 +63,8 @@ def _renamed(model: Model, snapshot: Snapshot, layout: str) -> tuple[Snapshot, l
         if not values(snapshot.tree):
             raise CheckpointError("holds no arrays")
         conversion = forward(model, snapshot.tree, snapshot.style)
+        if layout == "nnx":
+            check_nothing_stays_random(model, list(conversion.roots))
     except CheckpointError as error:
         if values(snapshot.tree) and _attempt(backward, model, snapshot):
             raise CheckpointError(f"{snapshot.path}: is in the {layout} layout already") from error

@@ -84,6 +84,17 @@ class Model:
         own = {slot.collection for slot in self.slots if slot.collection}
         return (own | {PARAMS, "batch_stats", "cache"}) - self.without
 
+    def left_initial(self, present: Collection[Slot], collections: Collection[str | None]) -> list[str]:
+        """The layers whose variables in `collections` would keep their initial values, if only `present` were restored."""
+        addresses = {(slot.collection, slot.linen) for slot in present}
+        paths = (
+            place.path if place.on_use else place.owner.path
+            for place in self.layout.variables
+            if place.collection in collections and place.address not in addresses
+            if jax.tree.leaves(place.variable.get_raw_value())
+        )
+        return list(dict.fromkeys(".".join(map(str, ("model", *path))) for path in paths))
+
     def required(self, present: Collection[Slot]) -> list[Slot]:
         """The slots that must have a value, given those that have one."""
         addresses = {(slot.collection, slot.linen) for slot in present if slot.collection}
@@ -94,6 +105,15 @@ class Model:
             for slot in self.slots
             if slot.collection and slot.shapes != {} and (slot.collection, slot.linen) not in excused
         ]
+
+
+def drop_weights(*parts: nnx.Module | nnx.Variable) -> None:
+    """Take the values out of these layers or variables, so that using them raises. For what Linen never ran."""
+    for part in parts:
+        for _, node in nnx.iter_graph(part, graph=True):
+            if isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState):
+                reason = f"This {type(part).__name__} went through drop_weights, so it cannot be used."
+                node.set_raw_value(Absent.in_place_of(node.get_raw_value(), reason))
 
 
 def _slot(place: VariablePlace, path: Iterable[Any]) -> Slot:
