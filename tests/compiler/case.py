@@ -35,7 +35,7 @@ class Case:
     #: The arguments of the call, made from an array `x` of that shape and dtype.
     inputs: str = "x"
 
-    #: False where `init` is known to give its tree in another order.
+    #: False where `init` may give its tree in another order.
     keeps_order: bool = True
     #: The classes that are not native, with their outcomes.
     outcomes: dict[str, str] = field(default_factory=dict)

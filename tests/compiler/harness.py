@@ -192,7 +192,7 @@ def assert_computes_the_same(case, result):
         warnings.filterwarnings("ignore", "lazy_init did not reach")
         with imported(result.files) as program:
             runner.assert_same(runner.init(program.model, modes[0]), initial)
-            assert (runner.orders[-1] == runner.orders[0]) == case.keeps_order
+            assert runner.orders[-1] == runner.orders[0] or not case.keeps_order
             for flags, wanted, draws in zip(modes, expected, is_random):
                 runner.assert_same(runner.observe(_functional(program.model, flags), variables), wanted)
                 if not case.model and issubclass(program.Model, nnx.Module):

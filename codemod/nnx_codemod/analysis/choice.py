@@ -125,8 +125,8 @@ def _best(cls: ModuleClass, context: Context) -> Staged:
     if not _reasons(plain).isdisjoint(_WANT_A_PROBE):
         sized = _with_probes(cls, context, plain)
     is_proved = isinstance(sized, Staged) and not sized.lost_writes
-    if isinstance(sized, Staged) and sized.m.probing and not context.prefers_sizes(cls):
-        is_proved &= sized.probes <= _MOST_PROBES and not sized.probes_guess
+    if isinstance(sized, Staged) and sized.m.probing:
+        is_proved &= sized.probes <= _MOST_PROBES
     if example_checks.takes_examples(cls) and not (
         is_proved and _WANT_AN_EXAMPLE.isdisjoint(_reasons(sized))
     ):
@@ -150,11 +150,7 @@ def _with_probes(cls: ModuleClass, context: Context, plain: Staged | Unsupported
         # A child's width may have been read from an attribute, which it lacks once it is wrapped.
         other = probed if isinstance(probed, Staged) else _attempt(cls, context, reads_exports=False)
         return other if isinstance(other, Staged) else plain
-    if isinstance(probed, Unsupported) or _cost(probed) >= _cost(plain):
-        return plain
-    if probed.m.found.called_fields:  # a parent knows what these return without a probe
-        _take_results(probed.summary, plain.summary)
-    return probed
+    return probed if _cost(probed) < _cost(plain) else plain
 
 
 def _take_results(summary: Summary, known: Summary | None) -> None:

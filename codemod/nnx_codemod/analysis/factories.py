@@ -63,13 +63,6 @@ def find_factories(
     return found
 
 
-def alternatives(cls: ModuleClass, name: str, flows: Flows) -> list[ModuleClass]:
-    """The classes that a field may hold, if all are the project's."""
-    known = _flow_in_family(flows.classes.family_of(cls), name, flows)
-    classes = _own_classes(known, flows)
-    return list(dict.fromkeys(classes)) if len(classes) == len(known) else []
-
-
 def _flow_in_family(family: list[ModuleClass], name: str, flows: Flows) -> list[Held]:
     return _known({held for cls in family if name in cls.fields for held in flows.of_field(cls, name)})
 

@@ -13,8 +13,8 @@ from functools import cached_property
 
 from nnx_codemod.analysis.classes import Classes, ModuleClass
 from nnx_codemod.analysis.linen_values import LinenValues
-from nnx_codemod.project.file import FUNCTIONS, File, defaults
-from nnx_codemod.project.index import Binding, Definition, External, Target
+from nnx_codemod.project.file import FUNCTIONS, Binding, File, defaults
+from nnx_codemod.project.index import Definition, External, Target
 from nnx_codemod.project.nodes import child_nodes, descendants
 from nnx_codemod.rules.linen_names import LIFTS, MODULE_CLASSES, PARTITIONING, SCOPE_BOUND, linen_name
 

@@ -10,8 +10,8 @@ from functools import cached_property
 
 from nnx_codemod.analysis.classes import Classes
 from nnx_codemod.analysis.travel import RESULT, Spot, Travel
-from nnx_codemod.project.file import File
-from nnx_codemod.project.index import Binding, Definition
+from nnx_codemod.project.file import Binding, File
+from nnx_codemod.project.index import Definition
 from nnx_codemod.rules.linen_names import (
     BOX_BASES,
     BOXES,

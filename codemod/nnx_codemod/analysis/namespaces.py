@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from nnx_codemod.analysis.classes import Classes, ModuleClass
-from nnx_codemod.project.file import File, Scope
-from nnx_codemod.project.index import Binding, Definition, Package
+from nnx_codemod.project.file import Binding, File, Scope
+from nnx_codemod.project.index import Definition, Package
 
 #: Stands for an unknown part of a string. It is a word, so that code with it still parses.
 HOLE = "_unknown_"

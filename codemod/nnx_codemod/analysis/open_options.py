@@ -10,8 +10,7 @@ from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.layer_subclasses import base_rule, without_twin
 from nnx_codemod.analysis.problems import quoted, reason
 from nnx_codemod.analysis.travel import RESULT, Spot, Travel
-from nnx_codemod.project.file import File
-from nnx_codemod.project.index import Binding
+from nnx_codemod.project.file import Binding, File
 from nnx_codemod.report.model import Reason
 
 _COPIES = ("clone", "copy")

@@ -20,10 +20,7 @@ from nnx_codemod.analysis.flows import Flows
 from nnx_codemod.analysis.plan import ClassPlan
 from nnx_codemod.analysis.problems import Unsupported, reason
 from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.stored_data import table
 from nnx_codemod.analysis.summary import Factory, Summary
-from nnx_codemod.analysis.symbols import Sym
-from nnx_codemod.analysis.trials import Trials
 from nnx_codemod.analysis.unit_widths import UnitWidths
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import ClassId, Observed, Reason
@@ -61,9 +58,9 @@ class Project:
         self._refused_factories: dict[ModuleClass, set[str]] = defaultdict(set)
         self._lent_to_linen: dict[ModuleClass, set[str]] = defaultdict(set)
         self._short_of_axes: set[ModuleClass] = set()
-        self._prefer_sizes: set[ModuleClass] = set()
+
         self._refusals = 0
-        self._trials = Trials(self)
+
         self._passed_fields: dict[ast.Call, frozenset[str]] = {}
 
     def result(self, cls: ModuleClass) -> ClassPlan | Reason:
@@ -156,19 +153,6 @@ class Project:
         ]
         return bool(owners) and all(map(any, owners))
 
-    def prefers_sizes(self, cls: ModuleClass) -> bool:
-        """Whether a parent cannot give it examples, so that any constructor which takes sizes is better."""
-        return cls in self._prefer_sizes
-
-    def takes_result_sizes(self, cls: ModuleClass) -> bool:
-        """Whether it may be told the sizes of what the modules in its fields return."""
-        if cls.framework == "nnx":
-            return "()" in str(table(cls, "linen_sizes"))
-        return cls in self._trials.result_sizes
-
-    def shared_sizes(self, cls: ModuleClass) -> list[Sym]:
-        return self._trials.shared_sizes.get(cls, [])
-
     def passed_fields(self, anchor: ast.Call) -> frozenset[str] | None:
         """For a line whose layers are all wrapped since one is: the fields that it passes with each call."""
         return self._passed_fields.get(anchor)
@@ -188,17 +172,12 @@ class Project:
                 self.forget(user)
 
     def analyse(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
-        self._converge(classes, progress)
-        if self._trials.run(classes):
-            self._converge(classes, progress)
-
-    def _converge(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
         for _ in range(_MOST_ROUNDS):
             for done, cls in enumerate(classes):
                 self.result(cls)
                 progress(done + 1, len(classes))
             changed = (self._learn_call_fields() | self._learn_short_inputs()) or self._learn_passed_fields()
-            changed = changed or self._learn_lent_factories() or self._learn_sized_children()
+            changed = changed or self._learn_lent_factories()
             if not changed and all(cls in self._results for cls in classes):
                 return
             self.start_over(changed)
@@ -209,14 +188,6 @@ class Project:
                 return
             for cls in changed:
                 self.forget(cls)
-
-    def with_users(self, classes: list[ModuleClass]) -> list[ModuleClass]:
-        """Of these classes and all that are built on them, the Linen ones."""
-        found = dict.fromkeys(classes)
-        for cls in (pending := list(found)):
-            pending += [user for user in self._users[cls] if user not in found]
-            found |= dict.fromkeys(self._users[cls])
-        return [cls for cls in found if cls in self.classes.registered]
 
     def start_over(self, classes: set[ModuleClass]) -> None:
         """With more known, a factory's layers may get their sizes."""
@@ -269,23 +240,6 @@ class Project:
         self._short_of_axes |= changed
         return changed
 
-    def _learn_sized_children(self) -> set[ModuleClass]:
-        pending = [
-            site
-            for plan in self._plans()
-            for site in plan.wrapped
-            if site.lazy and site.lazy.code == "unknown-size"
-        ]
-        changed = set()
-        for site in pending:
-            result = self._results.get(site.child) if site.child else None
-            if isinstance(result, ClassPlan) and result.summary.is_by_example and result.cls not in changed:
-                changed.add(result.cls)
-                pending += result.sites
-        changed -= self._prefer_sizes
-        self._prefer_sizes |= changed
-        return changed
-
     def _learn_lent_factories(self) -> set[ModuleClass]:
         """A factory stays a Linen one if a class that borrows it may use it for Linen code."""
 
@@ -317,7 +271,7 @@ class Project:
         result = self._results.get(cls)
         if not isinstance(result, ClassPlan) or cls in self.held_back:
             return set()
-        users = self._users[cls] if result.lifts_fields or self.takes_result_sizes(cls) else set()
+        users = self._users[cls] if result.lifts_fields else set()
         return users.union(*(factory.borrowers for factory in result.summary.factories.values()))
 
     def families(self, *, with_interfaces: bool = False) -> dict[ModuleClass, list[ModuleClass]]:

@@ -18,8 +18,8 @@ from nnx_codemod.analysis.classes import Classes, ModuleClass
 from nnx_codemod.analysis.namespaces import HOLE, Namespaces
 from nnx_codemod.analysis.problems import quoted, reason
 from nnx_codemod.analysis.travel import ITEM, RESULT, Spot, Travel
-from nnx_codemod.project.file import File, Scope
-from nnx_codemod.project.index import Binding, Definition, External, Package
+from nnx_codemod.project.file import Binding, File, Scope
+from nnx_codemod.project.index import Definition, External, Package
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.report.model import Reason
 

@@ -258,13 +258,6 @@ class Eager(Sym):
 
 
 @dataclass(frozen=True)
-class ProbedField(Sym):
-    """Not written: marks a module in a field that `eval_shape` runs."""
-
-    name: str
-
-
-@dataclass(frozen=True)
 class Guessed(Sym):
     """Not written: marks code that works on values or dtypes which are made up."""
 

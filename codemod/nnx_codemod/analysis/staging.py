@@ -136,7 +136,7 @@ def split(m: Interpreter) -> Staged:
         for sym in step.reads
         for fact in input_facts(sym)
     ]
-    staged.sizes = SizeArguments(m, [*facts, *m.context.shared_sizes(m.cls)])
+    staged.sizes = SizeArguments(m, facts)
     if m.by_example:
         _read_example_defaults(staged)
     for site in () if m.by_example else layers:

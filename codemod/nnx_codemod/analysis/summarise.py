@@ -20,7 +20,7 @@ from nnx_codemod.analysis.interpreter.state import Home
 from nnx_codemod.analysis.lift_checks import runs_transforms
 from nnx_codemod.analysis.parameter_trees import holds_only_parameters
 from nnx_codemod.analysis.program import Assign
-from nnx_codemod.analysis.site import Eager, Export, Member, ProbedField
+from nnx_codemod.analysis.site import Eager, Export, Member
 from nnx_codemod.analysis.size_arguments import input_facts
 from nnx_codemod.analysis.summary import MethodSummary, Outlet, SizeArgument, Summary
 from nnx_codemod.analysis.symbols import (
@@ -69,8 +69,6 @@ def summarise(staged: Staged) -> Summary:
     summary.possible_call_fields = (
         _possible_call_fields(staged) - summary.module_fields - {*summary.factories}
     )
-    parts = (part for step in staged.live for part in staged.dependencies.parts(step))
-    summary.probed_fields = frozenset(part.name for part in parts if isinstance(part, ProbedField))
     summary.fixed = fixed_inputs.fixed_arguments(staged)
     summary.pinned = fixed_inputs.pinned_arguments(staged)
     summary.is_by_example = staged.m.by_example
@@ -84,7 +82,7 @@ def _costs_nothing(staged: Staged, size: Sym) -> bool:
         return False
     steps = staged.dependencies.slice(syms=[size], known=staged.live)
     syms = [size, *(sym for step in steps for sym in step.reads)]
-    if any(isinstance(part, Eager | ProbedField) for sym in syms for part in written(sym)):
+    if any(isinstance(part, Eager) for sym in syms for part in written(sym)):
         return False  # not worth a probe unless this class needs one itself
     return all(staged.sizes.code(fact) is not None for sym in syms for fact in input_facts(sym))
 
@@ -243,7 +241,7 @@ class _Closer:
             shape = tuple(map(self.sym, value.shape))
             has_outlet = exports and shape and not isinstance(shape[-1], Span)
             shape = (*shape[:-1], self._outlet(value.shape[-1], shape[-1])) if has_outlet else shape
-            return Array(shape, dtype=value.dtype and self.sym(value.dtype))
+            return Array(shape)
         if isinstance(value, Choice):
             return Choice(
                 self.sym(value.test), self.value(value.then, exports), self.value(value.otherwise, exports)

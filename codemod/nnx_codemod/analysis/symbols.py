@@ -224,7 +224,7 @@ class Cond(Compound):
 
 @dataclass(frozen=True)
 class Op(Sym):
-    """A Python operator, or `[]`, `tuple`, `list`, `arguments`, `len`, `prod`, `sum`, `max`, `min` or `result_type`.
+    """A Python operator, or `[]`, `tuple`, `list`, `arguments`, `len`, `prod`, `sum`, `max` or `min`.
 
     Some more mark their argument. `maybe` is a test that holds whenever the real one does, and perhaps more often.
     `flag` is a test that only a call can decide. `weight` is a parameter's value, which training changes.

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nnx_codemod.analysis.classes import Classes, ModuleClass
-from nnx_codemod.project.file import File, defaults, parameters
-from nnx_codemod.project.index import Binding, Definition
+from nnx_codemod.project.file import Binding, File, defaults, parameters
+from nnx_codemod.project.index import Definition
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import LIFTS, linen_name
 

@@ -10,7 +10,7 @@ from nnx_codemod.analysis.dependencies import Dependencies
 from nnx_codemod.analysis.interpreter.run import Interpreter
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Site, Use
-from nnx_codemod.analysis.symbols import Dependence, Library, Op, Sym, Text, call, expanded, walk
+from nnx_codemod.analysis.symbols import Dependence, Library, Sym, Text, call, walk
 from nnx_codemod.analysis.values import as_size
 from nnx_codemod.project.index import Index
 from nnx_codemod.rules.layers.rule import LayerRule, NoTwin
@@ -48,11 +48,7 @@ def may_cast_down(index: Index) -> bool:
 
 def follows_weights(m: Machine, code: Sym | None, dependencies: Dependencies) -> bool:
     """Whether it reads a dtype that earlier layers' weights decide. Those may be cast after construction."""
-    if (
-        code is None
-        or not (dependence(code) or any(map(_is_promotion, walk(expanded(code)))))
-        or not may_cast_down(m.index)
-    ):
+    if code is None or not dependence(code) or not may_cast_down(m.index):
         return False
     steps = dependencies.slice(syms=[code])
     own = [
@@ -66,13 +62,7 @@ def follows_weights(m: Machine, code: Sym | None, dependencies: Dependencies) ->
         isinstance(part, Text) and "dtype" in "".join(p for p in part.pieces if isinstance(p, str))
         for part in parts
     )
-    return any(map(_is_promotion, parts)) or (
-        reads_dtype and any(site.step in steps for site in m.found.sites)
-    )
-
-
-def _is_promotion(part: Sym) -> bool:
-    return isinstance(part, Op) and part.name == "result_type"
+    return reads_dtype and any(site.step in steps for site in m.found.sites)
 
 
 def _mentions(m: Machine, words: tuple[bytes, ...]) -> bool:

@@ -53,7 +53,6 @@ class Impossible(Value):
 @dataclass(frozen=True)
 class Array(Coded):
     shape: Shape
-    dtype: Sym | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -325,7 +324,7 @@ def map_sizes(value: Value, change: Callable[[Sym], Sym]) -> Value:
     if isinstance(value, Sym):
         return change(value)
     if isinstance(value, Array):
-        return replace(value, shape=tuple(map(change, value.shape)), dtype=None, code=None)
+        return replace(value, shape=tuple(map(change, value.shape)), code=None)
     if isinstance(value, Seq):
         items = tuple(map_sizes(item, change) for item in value.items)
         return Seq(items, value.kind, value.widths and change(value.widths))

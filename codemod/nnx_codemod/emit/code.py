@@ -55,7 +55,7 @@ _LEVELS = (
 )
 PRECEDENCE = {name: level for level, names in enumerate(_LEVELS, 1) for name in names.split()}
 PRECEDENCE |= {"is not": PRECEDENCE["is"], "not in": PRECEDENCE["in"]}
-_FUNCTIONS = {"prod": "math.prod", "result_type": "jax.numpy.result_type"}
+_FUNCTIONS = {"prod": "math.prod"}
 _PREFIXES = {"not": "not ", "neg": "-", "pos": "+", "~": "~"}
 _OPENS = re.compile(r"([(\[{,:]|[^=!<>]=|^=|\breturn|\braise)(\s|#[^\n]*\n)*$")
 _ADAPTS = re.compile(r"\bNNXToLinen(\.of)?\(\s*$")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from nnx_codemod.analysis.classes import ModuleClass
+from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
 from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
 from nnx_codemod.analysis.lifted_methods import ScannedMethod, jitted, rematerialised, scanned
@@ -18,7 +18,7 @@ from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
 from nnx_codemod.emit.layer_subclass import LayerConstructor, write_methods
 from nnx_codemod.emit.layout import Statement, lines_of, unformatted
-from nnx_codemod.emit.methods import SETUP_METHODS, MethodEditor
+from nnx_codemod.emit.methods import MethodEditor
 from nnx_codemod.emit.migration_data import MigrationData
 from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.emit.places import sites_that_need_slots

@@ -8,7 +8,7 @@ from dataclasses import replace
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.derived_attributes import properties_of
-from nnx_codemod.analysis.interpreter import dry_run, dtypes, module_api, names, probes, variable_access
+from nnx_codemod.analysis.interpreter import dry_run, module_api, names, probes, variable_access
 from nnx_codemod.analysis.interpreter.branches import narrowed, over
 from nnx_codemod.analysis.interpreter.extended_layers import inherited_field
 from nnx_codemod.analysis.interpreter.quoting import needing
@@ -105,8 +105,6 @@ def attribute_of(m: Machine, owner: Value, name: str, node: ast.Attribute | None
         return text(owner, f".{name}")
     if isinstance(owner, Input) and name == "dtype":
         return Op("flag", (Query(owner, "dtype"),)) if m.entry != "__call__" else Query(owner, "dtype")
-    if isinstance(owner, Array) and name == "dtype" and owner.dtype and node:
-        return dtypes.read(m, owner.dtype, node) or Opaque()
     if isinstance(owner, Partial | Function | Map | Method | ProjectClass):
         return Opaque()
     if (value := arrays.attribute(m.geometry, owner, name)) is not None:
@@ -258,7 +256,7 @@ def subscript(m: Machine, node: ast.Subscript) -> Value:
     if m.cls.framework == "nnx":
         owner = over(m, owner, lambda option: option.content if isinstance(option, Variable) else option)
     value = subscripted(m, owner, key)
-    value = dtypes.typed(value, dtypes.dtype_of(owner))
+
     if (
         isinstance(owner, Seq)
         and owner.kind != "dict"

@@ -379,13 +379,9 @@ class _Joiner:
 
     def _array(self, then: Value, otherwise: Value) -> Array:
         shapes = [path.geometry.of(value) for path, value in zip(self.paths, (then, otherwise))]
-        first, second = map(_dtype, (then, otherwise))
-        dtype = first if first == second else None
-        if first and second and not is_call_time(self.test):
-            dtype = cond(self.test, first, second)
         if not isinstance(then, Array) or not isinstance(otherwise, Array) or then.shape != otherwise.shape:
-            return Array(tuple(map(self._named, self.m.geometry.join(self.test, *shapes))), dtype=dtype)
-        return Array(then.shape, dtype=dtype)
+            return Array(tuple(map(self._named, self.m.geometry.join(self.test, *shapes))))
+        return Array(then.shape)
 
     def _named(self, size: Sym) -> Sym:
         """Long chains of branches would otherwise give expressions of exponential length."""
@@ -418,13 +414,6 @@ class _Joiner:
                 Rest() if isinstance(i, Span | Rest) else Each(None, i, test) for i in arm.items[shared:]
             )
         return Seq(tuple(items), then.kind, widths)
-
-
-def _dtype(value: Value) -> Sym | None:
-    is_argument = isinstance(value, Input) and value.method == "__call__"
-    return (
-        Query(value, "dtype") if isinstance(value, Input) and is_argument else getattr(value, "dtype", None)
-    )
 
 
 def _stored(code: Sym) -> Sym:

@@ -8,12 +8,12 @@ import re
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.effects import PLAIN_LIBRARIES, variable_name
 from nnx_codemod.analysis.flows import UNKNOWN, Flow, Held
-from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction, dry_run, names
 from nnx_codemod.analysis.interpreter.functions import is_wrapped
 from nnx_codemod.analysis.interpreter.state import FoundFactory, Machine
 from nnx_codemod.analysis.problems import quoted
 from nnx_codemod.analysis.program import With
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.summary import FieldCall
 from nnx_codemod.analysis.symbols import (
     FIELD_CALL,
@@ -290,32 +290,11 @@ def call_field(m: Machine, function: Sym, method: str, arguments: Arguments) -> 
         if method == "attend":
             return Array((*m.geometry.slice(shape, None, -1), text(field, ".num_embeddings")))
         return Array((*shape, text(field, ".features")))
-    is_told = _may_be_told_result(m, field.name, method)
     result = Input(FIELD_CALL, str(len(m.found.field_calls)))
-    if is_told:  # as good as an argument of the call
-        result = Input(m.entry, f"{field.name}()" if method == "__call__" else f"{field.name}.{method}()")
     m.found.field_calls.append(
         FieldCall(m.entry, field.name, method, arguments, result, m.path.guards, bool(m.levels))
     )
-    if m.probing and not is_told and holds_modules(m, field.name):
-        m.found.called_fields.add(field.name)
-        return Array(unknown_shape())
     return result
-
-
-def _may_be_told_result(m: Machine, name: str, method: str) -> bool:
-    """Whether every call of the class gets here, and here first, so that the adapter can measure the result."""
-    earlier = [(call.entry, call.field, call.method) for call in m.found.field_calls]
-    return (
-        m.context.takes_result_sizes(m.cls)
-        and m.entry == "__call__"
-        and not (m.path.guards or m.levels)
-        and all(frame.call for frame in m.frame.chain() if frame.caller not in (None, m.root))
-        and name not in m.found.escaped_fields
-        and (m.entry, name, method) not in earlier
-        and name in m.cls.fields
-        and holds_modules(m, name)
-    )
 
 
 def call_unknown_method(m: Machine, owner: Sym, name: str, arguments: Arguments, node: ast.Call) -> Value:

@@ -11,7 +11,6 @@ from nnx_codemod.analysis.interpreter import (
     access,
     callables,
     construction,
-    dtypes,
     functions,
     layer_calls,
     library,
@@ -88,8 +87,6 @@ def call(m: Machine, node: ast.Call) -> Value:
     effects, changes, turn = m.effects, len(m.found.changes), m.turns
     _check_for_childs_factory(m, function, node)
     result = apply(m, function, arguments, node, is_direct=True)
-    if isinstance(result, Array):
-        result = dtypes.typed(result, dtypes.of_call(m, function, arguments))
     if isinstance(result, Opaque) and not isinstance(function, Function | Outside | Self):
         if m.is_static(arguments.values):
             m.possible_modules.add(result)

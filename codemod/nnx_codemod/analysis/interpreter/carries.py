@@ -11,18 +11,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import dependence, is_unknown, leaves
+from nnx_codemod.analysis.availability import dependence, is_unknown
 from nnx_codemod.analysis.effects import MUTATORS, variable_name
-from nnx_codemod.analysis.geometry import rank, root_of, span_in, unknown_shape
 from nnx_codemod.analysis.interpreter import mutation
 from nnx_codemod.analysis.interpreter.assignment import rebound
 from nnx_codemod.analysis.interpreter.branches import widths_name
-from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
 from nnx_codemod.analysis.interpreter.homes import hoisted, is_local
 from nnx_codemod.analysis.interpreter.sequences import widths_of
 from nnx_codemod.analysis.interpreter.state import Home, Machine, Unmodelled
 from nnx_codemod.analysis.interpreter.structs import completed
 from nnx_codemod.analysis.program import Assign, Carry, Loop, Step
+from nnx_codemod.analysis.spans import rank, root_of, span_in, unknown_shape
 from nnx_codemod.analysis.symbols import (
     FALSE,
     TRUE,
@@ -333,27 +332,13 @@ class Carries:
             if at is not None:
                 after[at] = shape[at] if is_kept else after[at]
             sizes = tuple(after) if is_parallel else (*unknown_shape(), *after[-1:])
-            return Array(sizes, dtype=self._close_dtype(dtype, dtype_of(value), dtype_of(final)))
+            return Array(sizes)
 
-        dtype = Var("dtype", generated=True)
-        return Array(inside, dtype=dtype if dtype_of(value) else None), finish
+        return Array(inside), finish
 
     def _shadow_before(self, name: str) -> Sym | None:
         found = (names.get(f"~{name}") for frame, names in self.before.items() if frame is self.m.frame)
         return next((struct for struct in found if isinstance(struct, Sym) and not is_unknown(struct)), None)
-
-    def _close_dtype(self, inside: Var, initial: Sym | None, final: Sym | None) -> Sym | None:
-        """The dtype after the loop, if each iteration gives the same one or promotes it with the same ones."""
-        if initial is None or final is None or not self.is_exact:
-            return None
-        parts = [hoisted(self.m, part, self.outer) for part in promoted_parts(final) if part is not inside]
-        if any(is_unknown(part) or inside in leaves(part) for part in parts):
-            return None
-        after = promoted(*[initial] * (inside in promoted_parts(final)), *parts)
-        if after == initial:
-            inside.alias = initial
-            return initial
-        return after and self.loop.count and cond(Op(">", (self.loop.count, Const(0))), after, initial)
 
     def _close_size(self, name: str, carry: Carry, final: Sym | None, axis: int) -> Sym:
         after = self._close(carry, final)

@@ -8,15 +8,13 @@ from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_call_time, is_unknown
 from nnx_codemod.analysis.dependencies import written
-from nnx_codemod.analysis.geometry import resized, root_of, unknown_shape
 from nnx_codemod.analysis.interpreter import access, callables, construction, names, sequences
 from nnx_codemod.analysis.interpreter.branches import given, join, narrowed, over
 from nnx_codemod.analysis.interpreter.construction import is_size_field
-from nnx_codemod.analysis.interpreter.dtypes import dtype_of, promoted, promoted_parts
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.site import Export, Site, Use
 from nnx_codemod.analysis.size_arguments import source_of
-from nnx_codemod.analysis.spans import blurred, chain, rank_key, shortest
+from nnx_codemod.analysis.spans import blurred, chain, rank_key, resized, root_of, shortest, unknown_shape
 from nnx_codemod.analysis.summary import LEFT_OUT, FieldCall, MethodSummary, Outlet, Summary
 from nnx_codemod.analysis.symbols import (
     NONE,
@@ -209,8 +207,7 @@ class _Binding:
         if isinstance(value, Input):
             return self.actual(value)
         if isinstance(value, Array):
-            dtype = value.dtype and promoted(*map(self.sym, promoted_parts(value.dtype)))
-            return Array(self.shape(value.shape), dtype=None if dtype is None or is_unknown(dtype) else dtype)
+            return Array(self.shape(value.shape))
         if isinstance(value, Choice):
             test = self.sym(value.test)
             if known := constant(test):
@@ -321,9 +318,10 @@ class _Binding:
         if query.kind == "widths":
             return self._widths(actual)
         if query.kind == "dtype":
-            known = Query(actual, "dtype") if isinstance(actual, Input) else dtype_of(actual)
-            known = text(actual, ".dtype") if self.m.is_dry and isinstance(actual, Sym) else known
-            return known or Unknown("it needs its input's dtype")
+            if isinstance(actual, Input):
+                return Query(actual, "dtype")
+            is_example = self.m.is_dry and isinstance(actual, Sym)
+            return text(as_size(actual), ".dtype") if is_example else Unknown("it needs its input's dtype")
         return as_size(Seq(self._base(query)) if query.kind == "shape" else actual)
 
     def _example(self, name: str) -> Sym:

@@ -123,8 +123,6 @@ def construct(
         m.refuse("module-api", "it gives a layer an explicit `parent`", node)
     if parent or not (m.in_setup or m.frame.compact):
         # An unbound Linen module, used through `init` and `apply`.
-        m.found.left_alone.update(frame.call or node for frame in m.frame.chain())
-        m.found.left_alone.add(node)
         m.effects += 1
         if m.in_setup or holds(Seq(tuple(arguments.values)), Layer):
             m.refuse("module-api", "it keeps a Linen module that is not its child", node)

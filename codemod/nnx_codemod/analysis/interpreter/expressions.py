@@ -6,26 +6,14 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from nnx_codemod.analysis.geometry import is_integer, unknown_shape
-from nnx_codemod.analysis.interpreter import (
-    access,
-    calls,
-    closures,
-    conv_layouts,
-    dry_run,
-    dtypes,
-    field_functions,
-    loops,
-    mutation,
-    names,
-    probes,
-)
+from nnx_codemod.analysis.geometry import is_integer
+from nnx_codemod.analysis.interpreter import access, calls, closures, dry_run, loops, mutation, names, probes
 from nnx_codemod.analysis.interpreter.assignment import assign
 from nnx_codemod.analysis.interpreter.branches import branch, given, narrowed, over, truth
 from nnx_codemod.analysis.interpreter.quoting import argument, composed, literal, quoted_code
 from nnx_codemod.analysis.interpreter.sequences import concatenated, spread
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.spans import rank_key
+from nnx_codemod.analysis.spans import rank_key, unknown_shape
 from nnx_codemod.analysis.symbols import (
     NONE,
     Const,
@@ -120,15 +108,6 @@ def _unusual(m: Machine, node: ast.expr) -> Value:
     return quoted_code(m, node) or Opaque()
 
 
-def _call(m: Machine, node: ast.Call) -> Value:
-    count = len(m.found.field_calls)
-    value = calls.call(m, node)
-    value = conv_layouts.as_layouts(m, node, value) or value
-    if len(m.found.field_calls) == count + 1 and value == m.found.field_calls[-1].result:
-        value = field_functions.result_of_last_call(m, node) or value
-    return value
-
-
 def _named(m: Machine, node: ast.NamedExpr) -> Value:
     value = m.evaluate(node.value)
     mutation.note_sharing(m, node.target, node.value)
@@ -206,8 +185,7 @@ def binary(m: Machine, op: ast.operator | ast.cmpop, left: Value, right: Value) 
     if isinstance(left, Map) or isinstance(right, Map) or holds(left, Layer) or holds(right, Layer):
         m.escape(Seq((left, right)))
         return code or Opaque()
-    result = arrays.operator(m.geometry, op, left, right)
-    return with_code(dtypes.typed(result, dtypes.of_operation(op, left, right)), code)
+    return with_code(arrays.operator(m.geometry, op, left, right), code)
 
 
 def _operation(m: Machine, node: ast.BinOp) -> Value:
@@ -298,7 +276,7 @@ _HANDLERS: dict[type[ast.expr], Callable[[Machine, Any], Value]] = {
     ast.Name: names.name,
     ast.Attribute: access.attribute,
     ast.Subscript: access.subscript,
-    ast.Call: _call,
+    ast.Call: calls.call,
     ast.Tuple: _sequence,
     ast.List: _sequence,
     ast.Dict: _dict,

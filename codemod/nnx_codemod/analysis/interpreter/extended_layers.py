@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from nnx_codemod.analysis.arithmetic import same
 from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.geometry import Geometry, unknown_shape
+from nnx_codemod.analysis.geometry import Geometry
 from nnx_codemod.analysis.interpreter import names
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.layer_subclasses import HOOK, base_rule, new_defaults
 from nnx_codemod.analysis.problems import Unsupported
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import Field, Input, Value
 from nnx_codemod.analysis.values import Arguments, Array, Opaque, Shape, as_size
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule

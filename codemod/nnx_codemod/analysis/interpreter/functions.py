@@ -8,7 +8,6 @@ from dataclasses import replace
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.effects import is_generator
 from nnx_codemod.analysis.flows import returned
-from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import dry_run, module_api, mutation, names, probes
 from nnx_codemod.analysis.interpreter.branches import join
 from nnx_codemod.analysis.interpreter.quoting import in_reach
@@ -17,6 +16,7 @@ from nnx_codemod.analysis.interpreter.state import RESULT, Frame, Machine
 from nnx_codemod.analysis.lifted_methods import scanned
 from nnx_codemod.analysis.problems import Unsupported
 from nnx_codemod.analysis.site import Site
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import FALSE, NONE, SELF, TRUE, Cond, Input, Op, Value
 from nnx_codemod.analysis.values import (
     Argument,

@@ -6,7 +6,6 @@ import ast
 from collections.abc import Callable
 
 from nnx_codemod.analysis.availability import dependence
-from nnx_codemod.analysis.geometry import rank
 from nnx_codemod.analysis.interpreter import dry_run, functions
 from nnx_codemod.analysis.interpreter.carries import changes_in
 from nnx_codemod.analysis.interpreter.quoting import needing
@@ -14,6 +13,7 @@ from nnx_codemod.analysis.interpreter.sequences import unpacked
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
 from nnx_codemod.analysis.lifted_methods import ScannedMethod
 from nnx_codemod.analysis.site import Guessed, Site, Use
+from nnx_codemod.analysis.spans import rank
 from nnx_codemod.analysis.symbols import (
     NONE,
     Axis,

@@ -9,12 +9,12 @@ from dataclasses import replace
 from nnx_codemod.analysis.availability import is_call_time
 from nnx_codemod.analysis.classes import ModuleClass
 from nnx_codemod.analysis.effects import variable_name
-from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction, dry_run, variable_access
 from nnx_codemod.analysis.interpreter.quoting import argument, key_for_initializer, quoted_code, stream
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import With
 from nnx_codemod.analysis.site import Member, Site, Source
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import (
     LOOSE,
     NONE,
@@ -36,7 +36,6 @@ from nnx_codemod.analysis.symbols import (
     expanded,
     rewrite,
     text,
-    walk,
 )
 from nnx_codemod.analysis.values import (
     Argument,
@@ -45,7 +44,6 @@ from nnx_codemod.analysis.values import (
     Function,
     Layer,
     Opaque,
-    Outside,
     Self,
     Seq,
     Variable,
@@ -210,18 +208,7 @@ def _param(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     if isinstance(content, Sym):
         site.reader = ".get_value()"
     shape = content.shape if isinstance(content, Array) else unknown_shape()
-    dtype = rest.bound(("shape", "dtype")).get("dtype")
-    is_obeyed = any(isinstance(part, Library) and ".initializers." in part.name for part in walk(code))
-    return Weight(
-        shape,
-        site,
-        dtype=(
-            code_of(dtype.value)
-            if dtype and is_obeyed and isinstance(given["init_fn"].value, Outside | Sym)
-            else None
-        ),
-        code=Op("weight", (site.ref,)),
-    )
+    return Weight(shape, site, code=Op("weight", (site.ref,)))
 
 
 KEY = text("rngs.params()")
@@ -372,7 +359,6 @@ def keep_order(m: Machine, container: ast.expr, node: ast.expr, view: str) -> No
         if not m.in_setup and any(held is m.lookup(name) for held in m.attributes.values()):
             m.refuse("unusual-code", "it iterates over a dict of layers through another name", node)
         return
-    m.found.ordered_dicts[name] = None
     keys, item = Member("keys", (name,)), Op("[]", (Source(container), text("key")))
     element = {"items": text("(key, ", item, ")"), "values": item}.get(view)
     m.found.members[keys] = None

@@ -37,8 +37,8 @@ from nnx_codemod.analysis.values import (
     code_of,
     with_code,
 )
-from nnx_codemod.project.file import File
-from nnx_codemod.project.index import Binding, Definition, External, Package, Target
+from nnx_codemod.project.file import Binding, File
+from nnx_codemod.project.index import Definition, External, Package, Target
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules.linen_names import RENAMED, linen_name
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter import construction
 from nnx_codemod.analysis.interpreter.state import Machine
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import NONE, Const, Op, Value, constant
 from nnx_codemod.analysis.twin_arguments import as_linen_arguments
 from nnx_codemod.analysis.values import (

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.analysis.flows import returned
-from nnx_codemod.analysis.interpreter.input_lists import as_list
 from nnx_codemod.analysis.interpreter.state import Frame, Machine
 from nnx_codemod.analysis.interpreter.structs import completed, struct_of
 from nnx_codemod.analysis.spans import blurred, rank
@@ -51,10 +50,11 @@ def shadow(m: Machine, name: str, value: Value, source: ast.expr | None, positio
 def shadow_inputs(m: Machine, frame: Frame) -> None:
     variables = m.path.variables[frame]
     for name, value in list(variables.items()) if m.probing and not m.in_setup else ():
-        if isinstance(value, Input) and (items := as_list(m, frame, value)):
-            variables[name] = items
-        elif isinstance(value, Input):
-            if re.search(rf"\b{name} is (not )?None", ast.unparse(frame.node)):
+        if isinstance(value, Input):
+            tests = (frame.file.parent(use) for use in frame.file.scope_in(frame.node).uses(name))
+            if any(
+                isinstance(test, ast.Compare) and ast.unparse(test.comparators[0]) == "None" for test in tests
+            ):
                 m.found.optional.add(value)  # the test itself comes too late for the shadow
             variables[f"~{name}"] = var = m.define(name, struct_of(m, value, None))
             var.definition = None
@@ -140,7 +140,7 @@ def before_flattening(m: Machine, value: Value, node: ast.Name) -> Value:
     shape = m.geometry.of(value)
     if not any(map(is_unknown, shape)):
         return value
-    return Array(completed(m, shape if rank(shape) else blurred(shape), struct), dtype=value.dtype)
+    return Array(completed(m, shape if rank(shape) else blurred(shape), struct))
 
 
 def measured_arguments(m: Machine, arguments: Arguments, starts_with_array: bool) -> Arguments:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import dependence, is_call_time, is_unknown
-from nnx_codemod.analysis.geometry import unknown_shape
 from nnx_codemod.analysis.interpreter.axis_numbers import as_index
 from nnx_codemod.analysis.interpreter.branches import join, over
 from nnx_codemod.analysis.interpreter.state import Machine
 from nnx_codemod.analysis.program import Loop
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import (
     ONE,
     Const,

@@ -86,12 +86,6 @@ class Context(Protocol):
 
     def is_inner(self, cls: ModuleClass) -> bool: ...
 
-    def prefers_sizes(self, cls: ModuleClass) -> bool: ...
-
-    def takes_result_sizes(self, cls: ModuleClass) -> bool: ...
-
-    def shared_sizes(self, cls: ModuleClass) -> list[Sym]: ...
-
     def passed_fields(self, anchor: ast.Call) -> frozenset[str] | None: ...
 
     def observed_callables(self, cls: ModuleClass, name: str) -> frozenset[str]: ...
@@ -168,8 +162,6 @@ class Findings:
     #: Functions that were interpreted, and among them those that only ever served to build things.
     visited: dict[ast.AST, File] = field(default_factory=dict)
     builders: dict[ast.AST, bool] = field(default_factory=dict)
-    #: Linen constructions that rightly stay as they are.
-    left_alone: set[ast.AST] = field(default_factory=set)
     #: Cells that were built only for their carry, each with the compact method that numbered it.
     spare_cells: list[tuple[str, Frame]] = field(default_factory=list)
     #: What the author calls the parts of an input.
@@ -177,7 +169,6 @@ class Findings:
     #: Statements that have no counterpart in NNX.
     dropped: dict[ast.stmt, File] = field(default_factory=dict)
     field_calls: list[FieldCall] = field(default_factory=list)
-    called_fields: set[str] = field(default_factory=set)
     field_attributes: dict[str, set[str]] = field(default_factory=dict)
     #: Fields that got into code which could not be followed, or were compared.
     escaped_fields: set[str] = field(default_factory=set)
@@ -225,8 +216,6 @@ class Findings:
     runs_transforms: bool = False
     #: What each call with several possible callees may reach.
     callees: dict[ast.Call, list[Value]] = field(default_factory=dict)
-    #: Dicts of layers whose order matters.
-    ordered_dicts: dict[str, None] = field(default_factory=dict)
     #: In a subclass of one of Flax's layers: calls of that layer whose input may have another width than its own.
     resized_base_calls: list[ast.Call] = field(default_factory=list)
     #: Reads of a child's field, which are spelt differently if the child is native.

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import ast
-import re
 
 from nnx_codemod.analysis.availability import is_call_time, is_unknown, leaves
 from nnx_codemod.analysis.effects import variable_name
-from nnx_codemod.analysis.flows import UNKNOWN, Held
-from nnx_codemod.analysis.interpreter.quoting import needing, spliced
+from nnx_codemod.analysis.interpreter.quoting import spliced
 from nnx_codemod.analysis.interpreter.state import Machine
-from nnx_codemod.analysis.site import Eager, Guessed, InputDtype, ProbedField, Site
+from nnx_codemod.analysis.site import Eager, InputDtype, Site
 from nnx_codemod.analysis.spans import rank
 from nnx_codemod.analysis.symbols import (
     FALSE,
@@ -19,7 +17,6 @@ from nnx_codemod.analysis.symbols import (
     TRUE,
     Axis,
     Broadcast,
-    Const,
     Field,
     Global,
     Input,
@@ -55,12 +52,9 @@ from nnx_codemod.analysis.values import (
 )
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules import arrays
-from nnx_codemod.rules.layers import LAYERS
 from nnx_codemod.rules.layers.rule import is_given
-from nnx_codemod.rules.linen_names import linen_name
 
 _STRUCT = Library("jax.ShapeDtypeStruct")
-_KEY_WORDS = re.compile(r"(^|_)(rng|key)$")
 _EVALUATION_FLAGS = {"train": FALSE, "training": FALSE, "is_training": FALSE, "deterministic": TRUE}
 
 
@@ -75,8 +69,6 @@ def struct_of(m: Machine, value: Value, node: ast.expr | None) -> Sym:
     if isinstance(value, Input) and value in m.geometry.containers:
         return Unknown("its input is a container of arrays")
     if isinstance(value, Input):
-        if _is_key(m, value):
-            return call(Library("jax.random.key"), Const(0))
         struct = call(_STRUCT, Span(Query(value, "shape")), InputDtype(value))
         return cond(Query(value, "given"), struct, NONE) if value in m.found.optional else struct
     if node is None or isinstance(node, ast.Name):
@@ -119,21 +111,6 @@ def completed(m: Machine, shape: Shape, struct: Sym) -> Shape:
     return (*m.geometry.slice(probed, None, -1), Broadcast(last, m.geometry.dim(probed, -1)))
 
 
-def _is_key(m: Machine, source: Input) -> bool:
-    """Whether an argument is named like a random key, and is used neither as a flag nor as attention's keys."""
-    method = m.cls.method(source.method)
-    if not _KEY_WORDS.search(source.name) or method is None or source.path:
-        return False
-    for node in descendants(method[0]):
-        if isinstance(node, ast.arg) and node.arg == source.name.replace("key", "value") != source.name:
-            return False
-        if isinstance(node, ast.Name) and node.id == source.name:
-            user = method[1].file.parent(node)
-            if isinstance(user, ast.UnaryOp | ast.Attribute | ast.Subscript | ast.BinOp):
-                return False
-    return True
-
-
 def _as_sym(value: Value | None) -> Sym | None:
     return value if isinstance(value, Sym) else None
 
@@ -149,10 +126,7 @@ class _Probe:
 
     def __init__(self, m: Machine):
         self.m = m
-        #: Modules in fields, which may be of any kind and so go through `nnx.eval_shape`.
-        self.layers: dict[str, Sym] = {}
         self.arrays: dict[str, Sym] = {}
-        self.is_guess = False
 
     def of(self, node: ast.expr) -> Sym:
         if any(not guard.staged for guard in self.m.path.guards):
@@ -160,19 +134,14 @@ class _Probe:
         body = self._code(node)
         if any(isinstance(part, Global) and part.name in self.m.cls.fields for part in walk(body)):
             raise _NotProbeable  # a parameter of `__init__` hides it
-        parameters = self.layers | self.arrays
-        if len(self.arrays) == 1 and not self.layers and body == text(*self.arrays):
+        parameters = self.arrays
+        if len(self.arrays) == 1 and body == text(*self.arrays):
             return next(iter(self.arrays.values()))
         function = Text((f"lambda {', '.join(parameters)}: " if parameters else "lambda: ", body), LOOSE)
         if isinstance(node, ast.Call) and isinstance(callee := self.m.values.get(node.func), Function):
             if not node.keywords and list(map(ast.unparse, node.args)) == list(parameters) and callee.code:
                 function = text(callee.code)
-        probe = call(
-            Library("flax.nnx.eval_shape" if self.layers else "jax.eval_shape"),
-            function,
-            *parameters.values(),
-        )
-        return needing(probe, *[Guessed()] * self.is_guess)
+        return call(Library("jax.eval_shape"), function, *parameters.values())
 
     def _code(self, node: ast.expr) -> Sym:
         m = self.m
@@ -209,7 +178,8 @@ class _Probe:
         if isinstance(node, ast.Attribute) and isinstance(m.values.get(node.value), Opaque):
             if node.attr not in ("shape", "T") and not arrays.method_rule(node.attr):
                 raise _NotProbeable  # some object, which `eval_shape` cannot pass on
-        self.is_guess |= isinstance(node, ast.Call) and not self._is_known(node.func)
+        if isinstance(node, ast.Call) and not self._is_known(node.func):
+            raise _NotProbeable  # it may depend on the dtypes and values, which are made up here
         children = [c.value if isinstance(c, ast.keyword) else c for c in ast.iter_child_nodes(node)]
         code = spliced(
             m.file, node, [(child, self._code(child)) for child in children if isinstance(child, ast.expr)]
@@ -313,17 +283,9 @@ class _Probe:
             value = m.lookup(f"self.{node.attr}") or (Field(node.attr) if node.attr in m.cls.fields else None)
             if value is not None and holds(value, Layer):
                 return self._layer(value)
-        if isinstance(value, Field) and value.name in m.found.called_fields:
-            self.layers[value.name] = text(value, Op("needs", (ProbedField(value.name),)))
-            return text(value.name)
         source = value.source if isinstance(value, Query) and value.kind == "value" else value
-        if isinstance(source, Input) and _goes_to_array_module(m, node):
-            m.geometry.arrays.add(source)
-        if isinstance(source, Input) and source not in m.geometry.arrays and not _is_key(m, source):
-            if m.defaults.get(source) == NONE and source.name not in _EVALUATION_FLAGS:
-                raise _NotProbeable  # a call may well pass an array
-            self.is_guess |= source.name not in _EVALUATION_FLAGS
-            return self._static(_EVALUATION_FLAGS.get(source.name) or m.defaults.get(source))
+        if isinstance(source, Input) and source not in m.geometry.arrays:
+            return self._static(_EVALUATION_FLAGS.get(source.name))
         if (
             not isinstance(node, ast.Name)
             or value is None
@@ -349,27 +311,6 @@ class _Probe:
         if code is None:
             raise _NotProbeable
         return code
-
-
-def _goes_to_array_module(m: Machine, node: ast.expr) -> bool:
-    """Whether it is the first argument of a module in a field, and all that the project puts there take an array."""
-    parent = m.file.parent(node)
-    name = variable_name(parent.func) if isinstance(parent, ast.Call) and parent.args[:1] == [node] else None
-    if name is None or name.removeprefix("self.") not in m.found.called_fields:
-        return False
-
-    def takes_array(held: Held) -> bool:
-        if not isinstance(held.node, ast.ClassDef) or held.file is None:
-            rule = LAYERS.get(linen_name(held.name))
-            return rule is not None and rule.inputs[0] in ("inputs", "x") and not rule.holds
-        summary = m.context.summary(m.flows.classes.get(held.node, held.file), m.cls)
-        method = summary.methods.get("__call__") if summary else None
-        return bool(
-            method and any(Input("__call__", a.arg) in method.arrays for a in method.node.args.args[1:2])
-        )
-
-    flow = m.flows.of_field(m.cls, name.removeprefix("self.")) - {UNKNOWN}
-    return bool(flow) and all(held.kind == "instance" and takes_array(held) for held in flow)
 
 
 def _has_state(site: Site) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnx_codemod.analysis.geometry import Geometry, rank
-from nnx_codemod.analysis.spans import blurred, split_span, unknown_shape
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.spans import blurred, rank, split_span, unknown_shape
 from nnx_codemod.analysis.symbols import ONE, SizeOrOne, Sym, Value, integer
 from nnx_codemod.analysis.values import Shape
 from nnx_codemod.rules.arrays.call import Call, array, axes_in, is_none, rule

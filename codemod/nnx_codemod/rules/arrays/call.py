@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry, unknown_shape
-from nnx_codemod.analysis.spans import rank_key
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.spans import rank_key, unknown_shape
 from nnx_codemod.analysis.symbols import NONE, Const, Op, Span, Sym, Value, constant, integer
 from nnx_codemod.analysis.values import Array, Seq, Shape, as_sequence
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import leaves
-from nnx_codemod.analysis.geometry import is_integer, rank
-from nnx_codemod.analysis.spans import chain
+from nnx_codemod.analysis.geometry import is_integer
+from nnx_codemod.analysis.spans import chain, rank
 from nnx_codemod.analysis.symbols import ONE, Const, Op, Span, Sym, Unknown, Value, constant, integer
 from nnx_codemod.analysis.values import Array, Seq, as_sequence, as_size
 from nnx_codemod.rules.arrays.axes import inserted

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry, is_integer, rank, unknown_shape
-from nnx_codemod.analysis.spans import blurred, chain, opened
+from nnx_codemod.analysis.geometry import Geometry, is_integer
+from nnx_codemod.analysis.spans import blurred, chain, opened, rank, unknown_shape
 from nnx_codemod.analysis.symbols import (
     ONE,
     Const,

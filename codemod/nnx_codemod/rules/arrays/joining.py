@@ -7,8 +7,8 @@ from functools import partial, reduce
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import is_unknown, leaves
-from nnx_codemod.analysis.geometry import Geometry, is_integer, rank, unknown_shape
-from nnx_codemod.analysis.spans import blurred, tail_length
+from nnx_codemod.analysis.geometry import Geometry, is_integer
+from nnx_codemod.analysis.spans import blurred, rank, tail_length, unknown_shape
 from nnx_codemod.analysis.symbols import (
     ONE,
     Const,

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from nnx_codemod.analysis.geometry import rank, resized, spatial, unknown_shape
-from nnx_codemod.analysis.spans import blurred, chain
+from nnx_codemod.analysis.geometry import spatial
+from nnx_codemod.analysis.spans import blurred, chain, resized, unknown_shape
 from nnx_codemod.analysis.symbols import ONE, TRUE, Const, Op, Sym, Unknown, Value, any_of, integer
-from nnx_codemod.analysis.values import Array, Map, code_of
+from nnx_codemod.analysis.values import Array, code_of
 from nnx_codemod.rules.arrays.call import Call, Rule, array, is_none, items, rule, string
 from nnx_codemod.rules.arrays.elementwise import broadcast_values
 from nnx_codemod.rules.arrays.products import einsum_shape
-
-SPECS = ("lhs_spec", "rhs_spec", "out_spec")
-#: Dimension numbers that put the channels last, whatever the rank.
-CHANNELS_LAST = Map(tuple((name, Unknown()) for name in SPECS), "record")
 
 
 def _resizes(strides: Value | None, padding: Value | None) -> Sym:
@@ -61,8 +57,6 @@ def _convolution(call: Call) -> Value | None:
     layouts = [layout for item in items(numbers) or () if (layout := string(item))]
     if is_none(numbers) and (strides := items(call.get(2, "window_strides"))):
         layouts = [start + "012345"[: len(strides)] for start in ("NC", "OI", "NC")]
-    if numbers == CHANNELS_LAST:
-        return _channels_last(call)
     if len(layouts) != 3:
         return Array(blurred(call.shape(0, "lhs")))
     image = dict(zip(layouts[0], geometry.with_rank(call.shape(0, "lhs"), len(layouts[0]))))
@@ -74,19 +68,6 @@ def _convolution(call: Call) -> Value | None:
     if integer(call.get(8, "batch_group_count") or ONE) != 1:
         sizes["N"] = Unknown()
     return Array(tuple(sizes.get(label, Unknown()) for label in layouts[2]))
-
-
-def _channels_last(call: Call) -> Value:
-    geometry, shape, kernel = call.geometry, call.shape(0, "lhs"), call.shape(1, "rhs")
-    if rank(kernel) is not None:
-        shape = geometry.with_rank(shape, len(kernel))
-    width = geometry.dim(kernel, -1)
-    return Array(geometry.changed(blurred(shape), -1, lambda _: width))
-
-
-@rule(lax="ConvDimensionNumbers")
-def _dimension_numbers(call: Call) -> Value | None:
-    return Map(tuple(zip(SPECS, call.args)), "record") if len(call.args) == 3 else None
 
 
 @rule(nn="dot_product_attention")

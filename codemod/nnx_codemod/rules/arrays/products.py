@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry, rank, unknown_shape
-from nnx_codemod.analysis.spans import chain, opened
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.spans import chain, opened, rank, unknown_shape
 from nnx_codemod.analysis.symbols import Sym, Unknown, Value, integer
 from nnx_codemod.analysis.values import Array, Shape
 from nnx_codemod.rules.arrays.call import Call, array, axes_in, items, rule, string

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry, rank
-from nnx_codemod.analysis.spans import blurred
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.spans import blurred, rank
 from nnx_codemod.analysis.symbols import ONE, Const, Span, Sym, Unknown, Value
 from nnx_codemod.analysis.values import Array, Seq, Shape, as_size
 from nnx_codemod.rules.arrays.axes import removed

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import is_unknown, leaves
-from nnx_codemod.analysis.geometry import Geometry, root_of
-from nnx_codemod.analysis.spans import chain, write_out
+from nnx_codemod.analysis.geometry import Geometry
+from nnx_codemod.analysis.spans import chain, root_of, write_out
 from nnx_codemod.analysis.symbols import (
     Axis,
     Cond,

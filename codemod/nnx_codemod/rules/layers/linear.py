@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nnx_codemod.analysis.geometry import unknown_shape
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import (
     NONE,
     TRUE,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from nnx_codemod.analysis import arithmetic
 from nnx_codemod.analysis.availability import dependence
-from nnx_codemod.analysis.geometry import unknown_shape
+from nnx_codemod.analysis.spans import unknown_shape
 from nnx_codemod.analysis.symbols import (
     FALSE,
     NONE,
