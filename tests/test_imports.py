@@ -22,7 +22,7 @@ LAYERS = [
     ("__main__",),
 ]
 #: Plain records, tables and text helpers, which count as the first layer.
-SHARED = ("report.model", "report.codes", "rules.linen_names", "emit.formatting", "emit.wrapping")
+SHARED = ("report.model", "report.codes", "project.linen_names", "emit.formatting", "emit.wrapping")
 NUMERICAL = {"jax", "jaxlib", "flax", "numpy", "optax", "orbax", "nnx_runtime"}
 
 

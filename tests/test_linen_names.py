@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flax import linen
 
-from nnx_codemod.rules import linen_names as names
+from nnx_codemod.project import linen_names as names
 from nnx_codemod.rules.layers import LAYERS
 
 PAGE = Path(__file__).parents[1] / "docs" / "linen-names.md"

@@ -23,7 +23,7 @@ def test_quick_commands_load_neither_the_compiler_nor_its_libraries(project, arg
     )
     modules = set(result.stderr.split())
     assert "click" in modules
-    assert not modules & {"jax", "libcst", "black", "pathspec", "nnx_codemod.convert"}
+    assert not modules & {"jax", "libcst", "black", "pathspec", "nnx_codemod.pipeline.convert"}
 
 
 def test_help_has_examples_and_lists_the_commands(project):

@@ -2,8 +2,8 @@ import dataclasses
 import random
 from pathlib import Path
 
-from nnx_codemod.plan import make_plan
-from nnx_codemod.report.model import ClassId, ClassReport, Conversion, Outcome, Reason
+from nnx_codemod.project.outcomes import ClassId, ClassReport, Conversion, Outcome, Reason
+from nnx_codemod.report.steps import make_plan
 
 
 def reports(children, family=(), fallbacks=None, path=Path("m.py")):

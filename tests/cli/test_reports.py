@@ -12,8 +12,8 @@ import jsonschema
 import pytest
 
 from nnx_codemod.project.encoding import split_lines
+from nnx_codemod.project.outcomes import ClassId, ClassReport, Conversion, FileError, Outcome, Reason
 from nnx_codemod.report.codes import CODES
-from nnx_codemod.report.model import ClassId, ClassReport, Conversion, FileError, Outcome, Reason
 
 MESSAGE = "`a|b` <img> [x](y) @someone {0} 100%\n::error::x\x1b[2J"
 BEFORE = {

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from nnx_codemod.plan import make_plan
+from nnx_codemod.report.steps import make_plan
 from tests.compiler.case import CASES
 from tests.compiler.harness import assert_computes_the_same, converted
 

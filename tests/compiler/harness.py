@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx, traverse_util
 
-from nnx_codemod.convert import Options, convert
+from nnx_codemod.pipeline.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
-from nnx_codemod.report.model import ClassId, ClassReport
+from nnx_codemod.project.outcomes import ClassId, ClassReport
 from nnx_runtime import LinenToNNX, lazy_init, load_linen_variables, to_linen_variables
 from tests.generated.on_numpy import on_numpy
 from tests.runtime.parity import assert_same, data, perturbed

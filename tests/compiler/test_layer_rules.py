@@ -7,8 +7,8 @@ import pkgutil
 import pytest
 from flax import linen
 
+from nnx_codemod.project.linen_names import LAYERS_IN_NNX, MODULE_API, NNX_MODULE_API, RENAMED
 from nnx_codemod.rules.layers import LAYERS
-from nnx_codemod.rules.linen_names import MODULE_API, NNX_MODULE_API, RENAMED, TWINNED_LAYERS
 
 each_rule = pytest.mark.parametrize("rule", LAYERS.values(), ids=LAYERS)
 
@@ -26,7 +26,7 @@ def twin_parameters(rule):
 
 
 def test_every_twinned_layer_has_a_rule():
-    assert set(LAYERS) == TWINNED_LAYERS
+    assert set(LAYERS) == LAYERS_IN_NNX
 
 
 @each_rule

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nnx_codemod.analysis import project as analysis
+from nnx_codemod.emit import project as analysis
 from nnx_codemod.emit import project as emit
 from nnx_codemod.report.codes import CODES
 from tests.compiler.case import CASES, Case

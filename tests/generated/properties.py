@@ -19,7 +19,7 @@ from flax import nnx
 from flax.errors import InvalidRngError
 from flax.traverse_util import flatten_dict
 
-from nnx_codemod.convert import Options, convert
+from nnx_codemod.pipeline.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
 from tests.generated.on_numpy import on_numpy
 from tests.generated.render import render

@@ -1,9 +1,9 @@
 import pytest
 
 from nnx_codemod.project.disk import DiskSources
+from nnx_codemod.project.outcomes import ClassId
 from nnx_codemod.project.prefilter import may_define_linen
 from nnx_codemod.project.sources import ProjectError, Style
-from nnx_codemod.report.model import ClassId
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import flax.linen
 import jax
 import jax.numpy as jnp
 
-from nnx_codemod.analysis import symbols as s
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, as_size
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import Call
+from nnx_codemod.symbolic import symbols as s
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.values import Array, Choice, Map, Opaque, Seq, as_size
 
 MODULES = {"jnp": jnp, "jax": jax, "lax": jax.lax, "nn": flax.linen, "einops": einops}
 OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.NotEq: "!="}

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nnx_codemod.analysis.availability import is_unknown
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import RULES
+from nnx_codemod.symbolic.availability import is_unknown
 from tests.shapes.cases import AT_ANY_RANK, AT_KNOWN_RANK, HARD, STEPS, WITH_TWO_AXES
 from tests.shapes.symbolic import Rules, check, real_shape
 

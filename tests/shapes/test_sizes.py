@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_unknown
-from nnx_codemod.analysis.geometry import spatial
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.availability import is_unknown
+from nnx_codemod.symbolic.geometry import spatial
+from nnx_codemod.symbolic.symbols import (
     FALSE,
     TRUE,
     Axis,
@@ -20,7 +20,7 @@ from nnx_codemod.analysis.symbols import (
     Var,
     constant,
 )
-from nnx_codemod.analysis.values import Array, Each, Rest, Seq
+from nnx_codemod.symbolic.values import Array, Each, Rest, Seq
 from tests.shapes.symbolic import Rules, evaluate
 
 H, K = Field("h"), Field("k")

@@ -7,9 +7,9 @@ import pytest
 from click.testing import CliRunner
 
 from nnx_codemod.cli import main
-from nnx_codemod.convert import Options
+from nnx_codemod.pipeline.convert import Options
 from nnx_codemod.project.disk import DiskSources
-from nnx_codemod.report.model import ClassId, ClassReport, Conversion, Outcome
+from nnx_codemod.project.outcomes import ClassId, ClassReport, Conversion, Outcome
 from nnx_codemod.verify.gate import convert_verified
 from nnx_codemod.verify.render import VerificationReport
 from nnx_codemod.verify.results import Branch, Failure, MeshRun, Status, Verdict, Verification

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from nnx_codemod.report.model import ClassId
+from nnx_codemod.project.outcomes import ClassId
 from nnx_codemod.verify.results import Status
 from nnx_codemod.verify.settings import Settings, Tree
 from nnx_codemod.verify.verifier import open_verifier

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nnx_codemod.report.model import ClassId
+from nnx_codemod.project.outcomes import ClassId
 from nnx_codemod.verify import observed
 from nnx_codemod.verify.cases import KINDS, Case, RecordingError, load_cases, merge, write_recording
 

@@ -16,7 +16,7 @@ from nnx_codemod.callers.plan import Plan
 from nnx_codemod.callers.tracer import Frame, Tracer
 from nnx_codemod.callers.values import Flow, Memory, Plain
 from nnx_codemod.project.file import FUNCTIONS
-from nnx_codemod.report.model import Reason
+from nnx_codemod.project.outcomes import Reason
 
 ADAPTER = "nnx_runtime.NNXToLinen"
 

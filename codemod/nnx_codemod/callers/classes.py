@@ -49,7 +49,7 @@ class ModelClass:
     @property
     def extends_a_layer(self) -> bool:
         bases = {self.lookup.external(base) for node in self._ancestry for base in node.bases}
-        return any(rule.twin in bases for rule in EXTENSIBLE.values())
+        return any(rule.nnx in bases for rule in EXTENSIBLE.values())
 
     def method(self, name: str) -> ast.FunctionDef | None:
         statements = (statement for node in self._ancestry for statement in node.body)

@@ -12,8 +12,8 @@ from nnx_codemod.callers.sizes import Sizes, UnknownSize
 from nnx_codemod.callers.tracer import Tracer
 from nnx_codemod.callers.values import Flow, Module, Plain
 from nnx_codemod.project.file import defaults
+from nnx_codemod.project.linen_names import RENAMED, linen_name
 from nnx_codemod.project.names import free_name
-from nnx_codemod.rules.linen_names import RENAMED, linen_name
 
 
 def check_arguments(t: Tracer, flow: Flow) -> None:

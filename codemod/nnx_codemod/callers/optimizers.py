@@ -7,7 +7,7 @@ import ast
 from nnx_codemod.callers.lookup import is_spread, literal, own_nodes
 from nnx_codemod.callers.tracer import Tracer
 from nnx_codemod.callers.values import Flow
-from nnx_codemod.rules.linen_names import TREE_MAPS
+from nnx_codemod.project.linen_names import TREE_MAPS
 
 _BY_NAME = frozenset(["masked", "multi_transform", "partition", "freeze", "selective_transform"])
 #: These take user code or change what the parameters are.

@@ -13,7 +13,7 @@ from nnx_codemod.callers.code import Code, Holder
 from nnx_codemod.callers.lookup import Lookup, Variable
 from nnx_codemod.callers.values import Flow, Lost
 from nnx_codemod.project.file import Scope
-from nnx_codemod.report.model import Reason
+from nnx_codemod.project.outcomes import Reason
 
 
 @dataclass

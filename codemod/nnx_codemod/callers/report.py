@@ -9,10 +9,10 @@ import click
 
 from nnx_codemod.callers.codes import CODES
 from nnx_codemod.callers.rewrite import FlowReport
+from nnx_codemod.project.outcomes import Reason
 from nnx_codemod.report import escape
 from nnx_codemod.report.codes import Code
 from nnx_codemod.report.findings import Finding
-from nnx_codemod.report.model import Reason
 from nnx_codemod.report.run import Places, code_of, count
 
 SEEDS = (

@@ -15,8 +15,8 @@ from nnx_codemod.callers.lookup import Lookup
 from nnx_codemod.callers.prune import prune
 from nnx_codemod.callers.values import Flow
 from nnx_codemod.project.index import Index
+from nnx_codemod.project.outcomes import ClassId, FileError, Reason
 from nnx_codemod.project.sources import ProjectError, Sources
-from nnx_codemod.report.model import ClassId, FileError, Reason
 
 
 @dataclass(frozen=True)

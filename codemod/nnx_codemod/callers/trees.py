@@ -24,7 +24,7 @@ from nnx_codemod.callers.values import (
     parts,
     tuple_of,
 )
-from nnx_codemod.rules.linen_names import TREE_MAPS
+from nnx_codemod.project.linen_names import TREE_MAPS
 
 _LEAVES = frozenset({"jax.tree.leaves", "jax.tree_util.tree_leaves", "jax.tree_leaves"})
 _NORMS = frozenset(

@@ -38,7 +38,7 @@ def command(
     from nnx_codemod.callers.rewrite import classes_named, rewrite_callers
     from nnx_codemod.cli.conclude import check_format, conclude
     from nnx_codemod.cli.delivery import open_project
-    from nnx_codemod.report.model import ClassId
+    from nnx_codemod.project.outcomes import ClassId
     from nnx_codemod.report.run import Places
 
     check_format(delivery, output_format)

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable
 
 from nnx_codemod.cli.delivery import file_errors
-from nnx_codemod.convert import Options, convert
+from nnx_codemod.pipeline.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.project.layout import STATE_FOLDER
+from nnx_codemod.project.outcomes import ClassId, Conversion, Reason
 from nnx_codemod.project.syntax import MAX_DEPTH
-from nnx_codemod.report.model import ClassId, Conversion, Reason
 from nnx_codemod.report.run import Places, is_converted
 
 _FRAMES_PER_LEVEL = 12

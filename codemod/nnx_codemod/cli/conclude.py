@@ -12,9 +12,9 @@ import click
 from nnx_codemod.cli.delivery import deliver, diff_of, exit_status, file_errors, print_diff, print_errors
 from nnx_codemod.cli.options import Delivery
 from nnx_codemod.project.disk import DiskSources
+from nnx_codemod.project.outcomes import FileError
 from nnx_codemod.report import data, escape, github, sarif
 from nnx_codemod.report.findings import Finding, unreadable
-from nnx_codemod.report.model import FileError
 from nnx_codemod.report.run import Places, count
 
 

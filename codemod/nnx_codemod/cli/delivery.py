@@ -12,10 +12,10 @@ import click
 from nnx_codemod.cli.options import Delivery
 from nnx_codemod.project.disk import Change, DiskSources
 from nnx_codemod.project.layout import STATE_FOLDER
+from nnx_codemod.project.outcomes import FileError
 from nnx_codemod.project.sources import ProjectError
 from nnx_codemod.report.diff import unified_diff
 from nnx_codemod.report.escape import plain
-from nnx_codemod.report.model import FileError
 from nnx_codemod.report.run import Places, count
 
 READ_ONLY = Delivery(check=True)

@@ -33,9 +33,9 @@ def command(
     from nnx_codemod.cli.compile import compile_project, project_options
     from nnx_codemod.cli.delivery import open_project, print_errors
     from nnx_codemod.cli.progress import progress_bar
-    from nnx_codemod.plan import count_nnx_classes, make_plan
     from nnx_codemod.report import plan_views
     from nnx_codemod.report.run import Places
+    from nnx_codemod.report.steps import count_nnx_classes, make_plan
 
     sources = open_project(paths, root=root)
     with progress_bar("Planning") as progress:

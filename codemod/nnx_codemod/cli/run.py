@@ -14,12 +14,12 @@ import click
 from nnx_codemod.cli.delivery import deliver, diff_of, exit_status, open_project, print_diff, print_errors
 from nnx_codemod.cli.options import Delivery
 from nnx_codemod.project.disk import DiskSources, StdinSources
+from nnx_codemod.project.outcomes import Conversion
 from nnx_codemod.project.prefilter import may_define_linen
-from nnx_codemod.report.model import Conversion
 from nnx_codemod.report.run import Places, RunReport, Verification
 
 if TYPE_CHECKING:
-    from nnx_codemod.convert import Options
+    from nnx_codemod.pipeline.convert import Options
 
 _RENDERERS = {"text": "text", "json": "data", "markdown": "markdown", "github": "github", "sarif": "sarif"}
 

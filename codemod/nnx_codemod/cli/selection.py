@@ -9,14 +9,14 @@ from pathlib import Path
 
 from nnx_codemod.cli.compile import compile_project
 from nnx_codemod.cli.progress import notify
-from nnx_codemod.convert import Options
-from nnx_codemod.plan import make_plan
+from nnx_codemod.pipeline.convert import Options
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.project.index import Index
+from nnx_codemod.project.outcomes import ClassId, Conversion
 from nnx_codemod.project.skips import named_classes
 from nnx_codemod.project.sources import ProjectError
-from nnx_codemod.report.model import ClassId, Conversion
 from nnx_codemod.report.run import Places, is_converted
+from nnx_codemod.report.steps import make_plan
 
 Compiler = Callable[[Options], Conversion]
 

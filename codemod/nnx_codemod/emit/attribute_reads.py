@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.values import Each, Seq, Weight, holds, members, options
+from nnx_codemod.design.plan import ClassPlan
 from nnx_codemod.emit.output import FileOutput
-from nnx_codemod.rules.linen_names import stored_name
+from nnx_codemod.interpret.trace.sites import Weight
+from nnx_codemod.project.linen_names import stored_name
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.symbolic.values import Each, Seq, holds, members, options
 
 
 def new_read(node: ast.Attribute, related: list[ClassPlan], output: FileOutput) -> str | None:
@@ -38,7 +39,7 @@ def _weight_read(node: ast.Attribute, related: list[ClassPlan], output: FileOutp
         raise Unsupported("unusual-code", f"`{code}` may be one parameter or several", node, file)
     if not any(holds(kind, Weight) for kind in kinds):
         return None
-    readers = (part.site.reader for kind in kinds for part in members(kind) if isinstance(part, Weight))
+    readers = (part.site.given.reader for kind in kinds for part in members(kind) if isinstance(part, Weight))
     reader = min(readers)  # `get_value` suits any value
     if any(isinstance(kind, Seq) and kind.kind != "dict" for kind in kinds):
         if not all(isinstance(m, Weight | Each) or m is kind for kind in kinds for m in members(kind)):

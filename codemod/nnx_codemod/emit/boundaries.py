@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.classes import Classes, ModuleClass
-from nnx_codemod.analysis.reflection import uses_jax
-from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.discover.classes import Classes, ModuleClass
+from nnx_codemod.discover.obstacles.reflection import uses_jax
 from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.emit.unwrapping import unwrap
+from nnx_codemod.interpret.trace.summary import Summary
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Package
 

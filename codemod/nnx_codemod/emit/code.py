@@ -8,12 +8,14 @@ import re
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
-from nnx_codemod.analysis.dependencies import settled
-from nnx_codemod.analysis.interpreter.module_api import INDENT
-from nnx_codemod.analysis.lifting import Rematerialised
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.site import ClassCode, Export, Member, Source
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.design.layers.lifting import Rematerialised
+from nnx_codemod.interpret.linen.module_api import INDENT
+from nnx_codemod.interpret.trace.dependencies import settled
+from nnx_codemod.interpret.trace.sites import ChildSize, ClassCode, Member, Source
+from nnx_codemod.project.linen_names import stored_name
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.symbolic.arithmetic import Monomial, Poly, Widest
+from nnx_codemod.symbolic.symbols import (
     ATOM,
     LOOSE,
     Axis,
@@ -23,17 +25,13 @@ from nnx_codemod.analysis.symbols import (
     Field,
     Global,
     Library,
-    Monomial,
     Op,
-    Poly,
     Span,
     Sym,
     Text,
-    Widest,
     any_of,
     constant,
 )
-from nnx_codemod.rules.linen_names import stored_name
 
 if TYPE_CHECKING:
     from nnx_codemod.emit.output import FileOutput
@@ -118,11 +116,11 @@ class Renderer:
             return self(sym.base, ATOM) + (
                 f"[{sym.front or ''}:{-sym.back or ''}]" if sym.front or sym.back else ""
             )
-        if isinstance(sym, Export):
-            if any(other.name != sym.outlet.name for other in sym.others):
+        if isinstance(sym, ChildSize):
+            if any(other.attribute != sym.output_size.attribute for other in sym.others):
                 message = f"the classes that `{sym.site.label}` may be keep their width under different names"
-                raise Unsupported("name-clash", message, sym.site.anchor, sym.site.anchor_frame.file)
-            return f"{self(sym.ref, ATOM)}.{sym.outlet.name}"
+                raise Unsupported("name-clash", message, sym.site.at.anchor, sym.site.at.anchor_frame.file)
+            return f"{self(sym.ref, ATOM)}.{sym.output_size.attribute}"
         if isinstance(sym, Source):
             code = output.edits.text_of(sym.node)
             code = output.formatter.dedented(code, output.file.indent(output.file.statement_of(sym.node)))

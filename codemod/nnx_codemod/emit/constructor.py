@@ -7,20 +7,20 @@ import inspect
 import re
 from dataclasses import dataclass, field, replace
 
-from nnx_codemod.analysis import freezing
-from nnx_codemod.analysis.classes import FieldSpec, ModuleClass
-from nnx_codemod.analysis.frozen_fields import FROZEN
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.size_arguments import describe
-from nnx_codemod.analysis.summary import SizeArgument
-from nnx_codemod.analysis.symbols import Library, Query, Span
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.discover.attributes import freezing
+from nnx_codemod.discover.classes import FieldSpec, ModuleClass
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.layout import Statement, flattened, lines_of
 from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.interpret.trace.input_facts import describe
+from nnx_codemod.interpret.trace.summary import SizeArgument
 from nnx_codemod.project.file import is_docstring
+from nnx_codemod.project.linen_names import stored_name
 from nnx_codemod.project.nodes import descendants
-from nnx_codemod.rules.linen_names import stored_name
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.rules.nnx_names import FROZEN
+from nnx_codemod.symbolic.symbols import Library, Query, Span
 
 _CONTAINERS = re.compile(r"(?i)sequence|list|tuple|dict|mapping|iterable")
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.gradient_uses import CustomGradient
-from nnx_codemod.analysis.site import Source
-from nnx_codemod.analysis.symbols import FALSE, Library, Sym, call, text
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.interpret.trace.findings import CustomGradient
+from nnx_codemod.interpret.trace.sites import Source
 from nnx_codemod.project.names import free_name
 from nnx_codemod.project.nodes import descendants
+from nnx_codemod.symbolic.symbols import FALSE, Library, Sym, call, text
 
 
 def write_custom_gradient(custom: CustomGradient, output: FileOutput, render: Renderer) -> None:

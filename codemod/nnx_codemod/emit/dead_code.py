@@ -6,7 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
-from nnx_codemod.analysis.interpreter.state import Changed
+from nnx_codemod.interpret.trace.findings import Changed
 from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import child_nodes, descendants
 

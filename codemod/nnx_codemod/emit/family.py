@@ -5,15 +5,12 @@ from __future__ import annotations
 import ast
 import re
 
-from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
-from nnx_codemod.analysis.derived_attributes import properties_of
-from nnx_codemod.analysis.eligibility import NORMALIZE, is_protocol
-from nnx_codemod.analysis.lifted_methods import ScannedMethod, jitted, rematerialised, scanned
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.registries import registration
-from nnx_codemod.analysis.site import Member
-from nnx_codemod.analysis.symbols import constant
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.discover.attributes.derived_attributes import properties_of
+from nnx_codemod.discover.classes import SETUP_METHODS, ModuleClass
+from nnx_codemod.discover.lifted_methods import ScannedMethod, jitted, rematerialised, scanned
+from nnx_codemod.discover.obstacles.eligibility import NORMALIZE, is_protocol
+from nnx_codemod.discover.registries import registration
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.init_body import InitBody
 from nnx_codemod.emit.layer_subclass import LayerConstructor, write_methods
@@ -24,10 +21,13 @@ from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.emit.places import sites_that_need_slots
 from nnx_codemod.emit.properties import comments_in
 from nnx_codemod.emit.slots import Slots
+from nnx_codemod.interpret.trace.sites import Member
 from nnx_codemod.project.file import File, is_docstring
+from nnx_codemod.project.linen_names import RENAMED, linen_name
 from nnx_codemod.project.nodes import child_nodes
+from nnx_codemod.project.problems import Unsupported
 from nnx_codemod.rules.layers.rule import LayerRule
-from nnx_codemod.rules.linen_names import RENAMED, linen_name
+from nnx_codemod.symbolic.symbols import constant
 
 _MODULE_BASES = ("flax.linen.Module", "flax.linen.RNNCellBase")
 
@@ -86,7 +86,9 @@ def _check_linen_subclasses(family: list[ClassPlan]) -> None:
     """Such a subclass calls the children itself, with Linen's arguments, and gives the adapter no sizes."""
     for plan in (plan for plan in family if plan.cls.linen_subclasses):
         cls = plan.cls
-        calls_differ = any(site.rule and not site.lazy and not site.rule.is_plain for site in plan.sites)
+        calls_differ = any(
+            site.target.rule and not site.why_wrapped and not site.target.rule.is_plain for site in plan.sites
+        )
         if (
             calls_differ
             or plan.constructor.sizes.arguments
@@ -101,12 +103,12 @@ def _check_linen_subclasses(family: list[ClassPlan]) -> None:
 
 def _check_shared_parameters(family: list[ClassPlan], slots: Slots) -> None:
     """A declaration that became a look-up has to find the same attribute in each class that runs it."""
-    built = {slot.site.anchor for slot in slots.all}
+    built = {slot.site.at.anchor for slot in slots.all}
     for site in (site for plan in family for site in plan.sightings):
-        if site.twin and site.twin.node is not site.node and site.kind == "param":
-            name = constant(site.name.value) if site.name else None
+        if site.same_as and site.same_as.at.node is not site.at.node and site.kind == "param":
+            name = constant(site.given.name.value) if site.given.name else None
             member = Member("state", ("params", name.value if name else ""))
-            if site.anchor in built or slots.members[member] != slots.of[site.twin].name:
+            if site.at.anchor in built or slots.members[member] != slots.of[site.same_as].name:
                 raise site.problem(
                     "family", "classes that share this parameter keep it in different attributes"
                 )
@@ -330,9 +332,10 @@ def _keep_comments(
     moved = comments_in(properties_of(constructor.cls, constructor.plan.flows), file)
     written = "\n".join([*unformatted(constructor.body), *moved])
     anchors = [
-        site.anchor
+        site.at.anchor
         for site in constructor.plan.sites
-        if not site.in_setup and constructor.cls.node in site.anchor_frame.file.ancestors(site.anchor)
+        if not site.at.in_setup
+        and constructor.cls.node in site.at.anchor_frame.file.ancestors(site.at.anchor)
     ]
     lost: dict[str, None] = {}
     for node in sorted([*removed, *anchors], key=file.span):

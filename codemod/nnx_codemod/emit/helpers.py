@@ -6,9 +6,9 @@ import ast
 import re
 from typing import TYPE_CHECKING
 
-from nnx_codemod.analysis.lifting import Rematerialised
-from nnx_codemod.analysis.symbols import text
+from nnx_codemod.design.layers.lifting import Rematerialised
 from nnx_codemod.emit.code import Renderer
+from nnx_codemod.symbolic.symbols import text
 
 if TYPE_CHECKING:
     from nnx_codemod.emit.output import FileOutput

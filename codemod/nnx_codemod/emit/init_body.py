@@ -7,16 +7,21 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from nnx_codemod.analysis.dependencies import settled, written
-from nnx_codemod.analysis.interpreter.quoting import stream
-from nnx_codemod.analysis.linen_order import name_code
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.program import Assign, Block, Carry, If, Line, Loop, Step, With, owners
-from nnx_codemod.analysis.schedule import schedule
-from nnx_codemod.analysis.site import InputDtype, Member, Site
-from nnx_codemod.analysis.size_arguments import source_of
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.design.schedule import schedule
+from nnx_codemod.emit.code import Rendered, Renderer
+from nnx_codemod.emit.layout import Statement, folded, without_comments
+from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.emit.slots import Slots, is_unconditional, snake_case
+from nnx_codemod.emit.stored_methods import write_as_methods
+from nnx_codemod.emit.variable_names import VariableNames
+from nnx_codemod.interpret.trace.dependencies import settled, written
+from nnx_codemod.interpret.trace.input_facts import source_of
+from nnx_codemod.interpret.trace.sites import InputDtype, Member, Site, name_code
+from nnx_codemod.project.file import File
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.symbolic.program import Assign, Block, Carry, If, Line, Loop, Step, With, owners
+from nnx_codemod.symbolic.symbols import (
     ATOM,
     Const,
     Field,
@@ -29,14 +34,8 @@ from nnx_codemod.analysis.symbols import (
     Var,
     constant,
     negated,
+    stream,
 )
-from nnx_codemod.emit.code import Rendered, Renderer
-from nnx_codemod.emit.layout import Statement, folded, without_comments
-from nnx_codemod.emit.output import FileOutput
-from nnx_codemod.emit.slots import Slots, is_unconditional, snake_case
-from nnx_codemod.emit.stored_methods import write_as_methods
-from nnx_codemod.emit.variable_names import VariableNames
-from nnx_codemod.project.file import File
 
 _LONGEST_INLINED = 9
 #: Names that generated lines may use, which no variable may hide.
@@ -59,7 +58,11 @@ class InitBody(Renderer):
         #: Statements that the methods no longer have, whose comments therefore come here.
         self.moved = moved
         self.commented: set[ast.stmt] = set()
-        self.exports = [(o.name, o.inner) for o in plan.summary.outlets if o.name and o.inner is not None]
+        self.exports = [
+            (o.attribute, o.in_constructor)
+            for o in plan.summary.output_sizes
+            if o.attribute and o.in_constructor is not None
+        ]
         dependencies = plan.constructor.dependencies
         names = [code for site in recorded if (code := name_code(site))]
         self.live = {*plan.constructor.live} | dependencies.slice(
@@ -68,7 +71,7 @@ class InitBody(Renderer):
         self.live -= plan.constructor.stored_functions.dropped
         write_as_methods(plan, output)
         self.sites = {
-            step: site for site in plan.sites for step in (site.step, *site.builds) if step in self.live
+            step: site for site in plan.sites for step in (site.step, *site.usage.builds) if step in self.live
         }
         self.parameters = {
             *plan.cls.fields,
@@ -103,12 +106,14 @@ class InitBody(Renderer):
         yield from self._final_reads()
         for site in self.sites.values():
             slot = self.slots.of.get(site)
-            yield from site.settings.values()
-            yield from [site.ref] * 2 * (bool(site.settings) or (site in self.recorded and site.in_setup))
+            yield from site.decision.settings.values()
+            yield from [site.ref] * 2 * (
+                bool(site.decision.settings) or (site in self.recorded and site.at.in_setup)
+            )
             if site in self.recorded and (code := name_code(site)):
                 yield code
             if slot and slot.levels and (not slot.is_list or site in self.recorded):
-                yield from (level.index for level in site.levels)
+                yield from (level.index for level in site.at.levels)
 
     def _is_inlined(self, step: Step) -> bool:
         return isinstance(step, Assign) and step.target in self.inlined
@@ -188,15 +193,15 @@ class InitBody(Renderer):
             slot = self.slots.of.get(site)
             if slot or site.ref.generated:
                 noun = (
-                    site.rule.noun
-                    if site.rule
-                    else snake_case(site.label).rpartition("_")[2] if site.child else site.kind
+                    site.target.rule.noun
+                    if site.target.rule
+                    else snake_case(site.label).rpartition("_")[2] if site.target.child else site.kind
                 )
                 wishes[site.ref] = (
                     noun if slot is None else slot.singular if slot.levels else f"self.{slot.name}"
                 )
-            if site.ref in wishes and not site.in_setup:
-                wishes |= {step.target: wishes[site.ref] for step in site.builds}
+            if site.ref in wishes and not site.at.in_setup:
+                wishes |= {step.target: wishes[site.ref] for step in site.usage.builds}
         parts = [part for step in self.live for part in self.plan.constructor.dependencies.parts(step)]
         in_probes = {
             word
@@ -296,7 +301,7 @@ class InitBody(Renderer):
             if statement.code not in preludes or all(statement.code != each.code for each in body):
                 body.append(statement)
         data = self(Library("flax.nnx.data"))
-        late = (self.slots.of[site].name for site in self.plan.sites if site.is_late)
+        late = (self.slots.of[site].name for site in self.plan.sites if site.decision.is_late)
         body += [Statement(f"self.{name} = {data}(None)") for name in dict.fromkeys(late)]
         body += [
             Statement(f"self.{self.member(m)} = {code}")
@@ -359,9 +364,9 @@ class InitBody(Renderer):
     def _step(self, step: Step) -> list[Statement]:
         if isinstance(step, Assign):
             if site := self.sites.get(step):
-                if step is not site.step and site.lazy or step is site.step and _needs_no_room(site):
+                if step is not site.step and site.why_wrapped or step is site.step and _needs_no_room(site):
                     return []
-                is_room = step is site.step and site.builds and not site.lazy
+                is_room = step is site.step and site.usage.builds and not site.why_wrapped
                 return self._copy(site.ref, step.value) if is_room else self._construction(site, step)
             if step.touches and step.target.generated and not self.reads[step.target]:
                 return [Statement(self(step.value))]
@@ -378,13 +383,15 @@ class InitBody(Renderer):
 
     def _construction(self, site: Site, step: Assign) -> list[Statement]:
         slot, name, code = self.slots.of.get(site), self.names[step.target], self(step.value)
-        if site.is_dead and site.in_setup:
+        if site.at.is_dead and site.at.in_setup:
             return [Statement(f"{name} = None", comment=f"  # Linen never called this {site.label}.")]
         is_direct = slot is not None and bool(slot.levels) and not self.reads[site.ref]
         lines = [] if is_direct else [f"{name} = {code}"]
-        lines += [f"{name}.{attribute} = {self(value)}" for attribute, value in site.settings.items()]
+        lines += [
+            f"{name}.{attribute} = {self(value)}" for attribute, value in site.decision.settings.items()
+        ]
         indices = (
-            [self(level.index) for level in site.levels]
+            [self(level.index) for level in site.at.levels]
             if slot and (not slot.is_list or site in self.recorded)
             else []
         )
@@ -397,7 +404,7 @@ class InitBody(Renderer):
                 else f"self.{slot.name}{outer}[{indices[-1]}] = {value}"
             )
         if site in self.recorded:
-            owner = name if site.in_setup else "self"
+            owner = name if site.at.in_setup else "self"
             key = f"[{', '.join(indices)}]" if indices else ""
             lines.append(f"{owner}.{self.recorded[site]}{key} = {self(name_code(site) or Const(None))}")
         return [Statement(line) for line in lines]
@@ -482,7 +489,12 @@ class InitBody(Renderer):
 
 def _needs_no_room(site: Site) -> bool:
     """Whether the one call that builds it is sure to be reached."""
-    return bool(site.builds) and not site.lazy and not site.may_be_unbuilt and not site.ref.generated
+    return (
+        bool(site.usage.builds)
+        and not site.why_wrapped
+        and not site.usage.may_be_unbuilt
+        and not site.ref.generated
+    )
 
 
 def _compared(test: Sym) -> tuple[Sym | None, tuple[object, ...]]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.layer_subclasses import HOOK, base_rule, new_defaults, weight_declaration
-from nnx_codemod.analysis.twin_choice import for_other_precisions
+from nnx_codemod.design.layers.precision import for_other_precisions
+from nnx_codemod.discover.classes import ModuleClass
+from nnx_codemod.discover.layer_subclasses import HOOK, base_rule, new_defaults, weight_declaration
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.constructor import Constructor
 from nnx_codemod.emit.layout import Statement, lines_of
@@ -69,7 +69,7 @@ class LayerConstructor(Constructor):
 
 
 def write_methods(cls: ModuleClass, rule: LayerRule, output: FileOutput) -> None:
-    twin = output.imports.spell(rule.twin)
+    twin = output.imports.spell(rule.nnx)
     output.edits.replace_span(*cls.file.span(cls.node.bases[0]), twin, outermost=True)
     for node in descendants(cls.node):
         if (
@@ -110,7 +110,7 @@ def _write_call(after: ast.FunctionDef, rule: LayerRule, output: FileOutput) -> 
             f"params = {spell('flax.nnx.map_state')}(lambda path, p: p.replace(self.{HOOK}(path[0], p[...])), params)"
         ),
         Statement(
-            f"return {spell(rule.twin)}.__call__({spell('flax.nnx.merge')}(graphdef, params, rest), {given}{rest})"
+            f"return {spell(rule.nnx)}.__call__({spell('flax.nnx.merge')}(graphdef, params, rest), {given}{rest})"
         ),
     ]
     lines = [f"{indent}def __call__(self, {given}{rest}):"]

@@ -6,18 +6,18 @@ import ast
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from nnx_codemod.analysis.availability import leaves
-from nnx_codemod.analysis.interpreter.state import Frame
-from nnx_codemod.analysis.loop_names import late_counter
-from nnx_codemod.analysis.site import Level, Site
-from nnx_codemod.analysis.symbols import NONE, Query, Value
-from nnx_codemod.analysis.values import Function, Impossible
 from nnx_codemod.emit.dead_code import Survivors
 from nnx_codemod.emit.output import Outputs
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
 from nnx_codemod.emit.slots import Slot, Slots, claim_name, is_inline, is_unconditional
+from nnx_codemod.interpret.trace.frames import Frame, Function
+from nnx_codemod.interpret.trace.sites import Level, Site
 from nnx_codemod.project.file import FUNCTIONS, File
 from nnx_codemod.project.nodes import descendants
+from nnx_codemod.symbolic.availability import leaves
+from nnx_codemod.symbolic.program import late_counter
+from nnx_codemod.symbolic.symbols import NONE, Query, Value
+from nnx_codemod.symbolic.values import Impossible
 
 _MOST_ZIPPED = 3
 
@@ -46,13 +46,17 @@ class Lookups:
         self.used = [slot for slot in slots.all if not is_inline(slot.site)]
         for slot in self.used:
             site = slot.site
-            kept = [node for name in site.call_fields if site.lazy and (node := site.fields[name].node)]
+            kept = [
+                node
+                for name in site.decision.call_fields
+                if site.why_wrapped and (node := site.given.fields[name].node)
+            ]
             if (
                 len(
                     {
-                        (each.call_fields if each.lazy else (), each.is_late)
+                        (each.decision.call_fields if each.why_wrapped else (), each.decision.is_late)
                         for _, each in slot.sites
-                        if not each.is_dead
+                        if not each.at.is_dead
                     }
                 )
                 > 1
@@ -60,7 +64,7 @@ class Lookups:
                 raise site.problem(
                     "unusual-code", "one line builds layers that need different arguments with each call"
                 )
-            survivors.replaced[site.anchor] = [site.anchor] if site.is_late else list(kept)
+            survivors.replaced[site.at.anchor] = [site.at.anchor] if site.decision.is_late else list(kept)
 
     def local_name(self, function: ast.AST, *wishes: str) -> str:
         if function not in self._names:
@@ -88,7 +92,7 @@ class Lookups:
                 if s.is_list
                 and not s.route
                 and is_unconditional(s, level.depth)
-                and s.site.anchor_frame is level.frame
+                and s.site.at.anchor_frame is level.frame
             ]
             assert isinstance(node, ast.For | ast.comprehension)
             # A count that starts elsewhere can be kept only if no other layer needs one from 0.
@@ -167,13 +171,13 @@ class Lookups:
                 may_be_missing=not is_unconditional(slot, slot.levels[0].depth if slot.levels else 0),
                 is_last=not levels,
             )
-            key = (site.anchor, tuple(inner.call for inner in slot.route[:position]))
+            key = (site.at.anchor, tuple(inner.call for inner in slot.route[:position]))
             names = self.parameters[frame.node]
             if key not in names:
                 wish = _helper_name(slot, frame, is_many=bool(levels))
                 names[key] = self._parameter(slot, frame, wish, is_own=position == 0 and not levels)
             self.helper_files[frame.node] = frame.file
-            if not site.is_dead:
+            if not site.at.is_dead:
                 self._handed.setdefault(frame.call, (frame, {}))[1][names[key]] = code
             code = names[key]
         return self._indexed(code, levels)
@@ -235,20 +239,24 @@ class Lookups:
             )
 
     def _write_lookup(self, slot: Slot, code: str) -> None:
-        site, file = slot.site, slot.site.anchor_frame.file
+        site, file = slot.site, slot.site.at.anchor_frame.file
         edits = self.outputs[file].edits
-        if site.is_late:
+        if site.decision.is_late:
             return
-        code += site.reader * (site.kind == "param")
-        given = [(name, site.fields[name].node) for name in site.call_fields] if site.lazy else []
+        code += site.given.reader * (site.kind == "param")
+        given = (
+            [(name, site.given.fields[name].node) for name in site.decision.call_fields]
+            if site.why_wrapped
+            else []
+        )
         if given:
             edits.replace(
-                site.anchor,
+                site.at.anchor,
                 lambda: f"{code}.with_fields({', '.join(f'{k}={edits.text_of(n)}' for k, n in given if n)})",
             )
             return
-        edits.replace(site.anchor, code)
-        name, statement = _only_name(site), file.statement_of(site.anchor)
+        edits.replace(site.at.anchor, code)
+        name, statement = _only_name(site), file.statement_of(site.at.anchor)
         is_attribute = code == f"self.{slot.name}" and site.kind == "layer"
         if (
             name
@@ -257,7 +265,7 @@ class Lookups:
             and edits.file.owns_its_lines(statement)
         ):
             self.survivors.removed.add(statement)
-            for node in descendants(site.anchor_frame.node) if is_attribute else ():
+            for node in descendants(site.at.anchor_frame.node) if is_attribute else ():
                 if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
                     if file.scope_of(node).lookup(name)[0].node is statement.targets[0]:  # type: ignore[attr-defined]
                         edits.replace(node, code)
@@ -310,14 +318,14 @@ def _counter(node: ast.For | ast.comprehension) -> str:
 
 def _only_name(site: Site) -> str:
     """The variable that is assigned this layer and nothing else."""
-    file = site.anchor_frame.file
-    statement = file.parent(site.anchor)
+    file = site.at.anchor_frame.file
+    statement = file.parent(site.at.anchor)
     if (
         isinstance(statement, ast.Assign)
         and len(statement.targets) == 1
         and isinstance(target := statement.targets[0], ast.Name)
     ):
-        is_plain = site.kind == "layer" and not (site.lazy and site.call_fields)
+        is_plain = site.kind == "layer" and not (site.why_wrapped and site.decision.call_fields)
         return target.id if is_plain and len(file.scope_of(target).lookup(target.id)) == 1 else ""
     return ""
 

@@ -6,19 +6,15 @@ import ast
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from nnx_codemod.analysis import post_init
-from nnx_codemod.analysis.call_edits import NORM_OPTIONS, CallEdit, signature
-from nnx_codemod.analysis.classes import SETUP_METHODS, ModuleClass
-from nnx_codemod.analysis.derived_attributes import properties_of
-from nnx_codemod.analysis.eligibility import FUNCTIONAL_API, is_functional
-from nnx_codemod.analysis.flows import Flows
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported, quoted
-from nnx_codemod.analysis.renamed_fields import is_own
-from nnx_codemod.analysis.site import Member, Site, Source
-from nnx_codemod.analysis.summary import FLAG
-from nnx_codemod.analysis.symbols import ATOM, Sym, text, walk
-from nnx_codemod.analysis.variable_code import variable_type
+from nnx_codemod.design.layers.call_edits import NORM_OPTIONS, CallEdit, signature
+from nnx_codemod.design.layers.variable_code import variable_type
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.discover.attributes import post_init
+from nnx_codemod.discover.attributes.derived_attributes import properties_of
+from nnx_codemod.discover.classes import SETUP_METHODS, ModuleClass
+from nnx_codemod.discover.flows import Flows
+from nnx_codemod.discover.obstacles.eligibility import FUNCTIONAL_API, is_functional
+from nnx_codemod.discover.obstacles.renamed_fields import is_own
 from nnx_codemod.emit.attribute_reads import new_read, renamed_read
 from nnx_codemod.emit.code import PRECEDENCE, Renderer
 from nnx_codemod.emit.custom_gradients import write_custom_gradient
@@ -29,9 +25,13 @@ from nnx_codemod.emit.output import FileOutput, Outputs
 from nnx_codemod.emit.properties import write_properties
 from nnx_codemod.emit.signatures import add_arguments, add_parameters
 from nnx_codemod.emit.slots import Slots
+from nnx_codemod.interpret.trace.sites import Member, Site, Source
+from nnx_codemod.interpret.trace.summary import FLAG
 from nnx_codemod.project.file import File, is_docstring
+from nnx_codemod.project.linen_names import MODULE_API, stored_name
 from nnx_codemod.project.nodes import descendants
-from nnx_codemod.rules.linen_names import MODULE_API, stored_name
+from nnx_codemod.project.problems import Unsupported, quoted
+from nnx_codemod.symbolic.symbols import ATOM, Sym, text, walk
 
 K = TypeVar("K", bound=ast.AST)
 V = TypeVar("V")
@@ -172,9 +172,12 @@ class MethodEditor:
         """Code that the interpreter never reached may still need a Linen scope."""
         found = [plan.methods for plan in self.family]
         reached, flows = set().union(*(each.calls for each in found)), self.family[0].flows
-        followed = {*self.survivors.replaced, *(site.node for each in self.family for site in each.sightings)}
+        followed = {
+            *self.survivors.replaced,
+            *(site.at.node for each in self.family for site in each.sightings),
+        }
         followed.update(call for each in found for calls in each.calls_of.values() for call in calls)
-        late = {site.node.func for plan in self.family for site in plan.sites if site.is_late}
+        late = {site.at.node.func for plan in self.family for site in plan.sites if site.decision.is_late}
         roots: dict[ast.AST, File] = {
             **{node: cls.file for node, cls in self.methods.items() if _is_bound(node, cls)},
             **self.helpers,
@@ -225,7 +228,7 @@ class MethodEditor:
         lost = file.comments_between(*file.span(node))
         for part in (part for part in walk(code) if lost and isinstance(part, Source)):
             lost = [comment for comment in lost if comment not in file.source(part.node)]
-        gone = {*self.survivors.removed, *(slot.site.anchor for slot in self.slots.all)}
+        gone = {*self.survivors.removed, *(slot.site.at.anchor for slot in self.slots.all)}
         if lost and gone.isdisjoint((node, *file.ancestors(node))):
             self.outputs[file].edits.insert_before(file.statement_of(node), "\n".join(lost))
 
@@ -296,24 +299,26 @@ class MethodEditor:
                 )
 
     def _write_late_variables(self, plan: ClassPlan) -> None:
-        for site in (site for site in plan.sites if site.is_late and self.slots.of[site].site is site):
+        for site in (
+            site for site in plan.sites if site.decision.is_late and self.slots.of[site].site is site
+        ):
             self._write_late_variable(site, f"self.{self.slots.of[site].name}")
 
     def _write_late_variable(self, site: Site, attribute: str) -> None:
-        file = site.frame.file
+        file = site.at.frame.file
         output, statement, render = (
             self.outputs[file],
-            file.statement_of(site.node),
-            self._render(site.node, file),
+            file.statement_of(site.at.node),
+            self._render(site.at.node, file),
         )
-        function, *rest = (given.node for given in site.arguments.positional)
-        kind, unit = render(variable_type(site.collection)), output.formatter.unit
+        function, *rest = (given.node for given in site.given.arguments.positional)
+        kind, unit = render(variable_type(site.given.collection)), output.formatter.unit
 
         def allocation() -> str:
             arguments = [render(Source(node)) for node in rest if node]
             arguments += [
                 f"{name}={render(Source(given.node))}"
-                for name, given in site.arguments.keywords.items()
+                for name, given in site.given.arguments.keywords.items()
                 if given.node
             ]
             assert function is not None
@@ -327,7 +332,7 @@ class MethodEditor:
             return f"if {attribute} is None:\n{output.formatter.indented(line, unit)}"
 
         output.edits.insert_before(statement, allocation)
-        output.edits.replace(site.node, attribute)
+        output.edits.replace(site.at.node, attribute)
         self.survivors.removed.discard(statement)
         if isinstance(statement, ast.Expr):
             output.edits.remove(statement)
@@ -349,7 +354,7 @@ class MethodEditor:
 
     def _write_layer_fields(self, plan: ClassPlan) -> None:
         for node, file, site, name in plan.methods.layer_fields:
-            if site.rule and not site.lazy and (new := site.rule.renamed.get(name)):
+            if site.target.rule and not site.why_wrapped and (new := site.target.rule.renamed.get(name)):
                 end = file.span(node)[1]
                 self.outputs[file].edits.replace_span(end - len(name), end, new)
 
@@ -357,7 +362,7 @@ class MethodEditor:
         properties, output = properties_of(cls, self.family[0].flows), self.outputs[cls.file]
         related = [plan for plan in self.family if cls in plan.cls.lineage]
         if properties.derived:
-            readers = {site.node: site.reader for plan in related for site in plan.sites}
+            readers = {site.at.node: site.given.reader for plan in related for site in plan.sites}
             write_properties(
                 cls,
                 properties,

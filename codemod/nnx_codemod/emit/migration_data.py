@@ -6,31 +6,18 @@ import ast
 import re
 from collections.abc import Iterator
 
-from nnx_codemod.analysis import lifting, linen_order
-from nnx_codemod.analysis.interpreter.lifts import SCAN
-from nnx_codemod.analysis.lifted_methods import jitted_call
-from nnx_codemod.analysis.linen_order import has_weights
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.site import Level, Member, Site
-from nnx_codemod.analysis.size_arguments import describe
-from nnx_codemod.analysis.symbols import (
-    ATOM,
-    Query,
-    Sym,
-    Unknown,
-    Var,
-    all_of,
-    cond,
-    expanded,
-    unalias,
-    walk,
-)
+from nnx_codemod.design.layers import lifting, linen_order
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.discover.lifted_methods import jitted_call
 from nnx_codemod.emit.code import Rendered, Renderer
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.emit.places import Item, Place, held_by, is_plain_sequence, place_key, places
 from nnx_codemod.emit.slots import Slots
-from nnx_codemod.rules.linen_names import stored_name
+from nnx_codemod.interpret.trace.input_facts import describe
+from nnx_codemod.interpret.trace.sites import Level, Member, Site, has_closed_name, has_weights, name_code
+from nnx_codemod.project.linen_names import SCAN, stored_name
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.symbolic.symbols import ATOM, Query, Sym, Unknown, Var, all_of, cond, expanded, unalias, walk
 
 _LETTERS = "ijklmnpqrs"
 _SUM_IN_HOLE = re.compile(r"(?<=[^{]\{)\((\w) \+ (\d+)\) ?([+-]) ?(\d+)(?=[:}])")
@@ -82,11 +69,11 @@ class MigrationData:
         def visit(pairs: Iterator[tuple[Place, Site]], prefix: Place) -> None:
             for place, site in pairs:
                 place = (*prefix, *place)
-                if site.is_absorbed:
+                if site.decision.is_absorbed:
                     continue
                 if seen.setdefault(site, place) == place:
                     found.setdefault(place, []).append(site)
-                    visit(((p, s) for p, s in held_by(site) if not s.is_stored), place)
+                    visit(((p, s) for p, s in held_by(site) if not s.usage.is_stored), place)
                 elif len(place) == 1 or not any(isinstance(step, str) and step[0] == "." for step in place):
                     found.setdefault(place, [])
 
@@ -97,38 +84,38 @@ class MigrationData:
         self._entries += [
             (place, sites)
             for place, sites in found.items()
-            if not sites or any(s.name or s.shares_scope for s in sites)
+            if not sites or any(s.given.name or s.usage.shares_scope for s in sites)
         ]
         self._setup_places = seen
         for site in self.plan.sites:
             if (
-                site.in_setup
+                site.at.in_setup
                 and site not in seen
-                and not site.is_absorbed
+                and not site.decision.is_absorbed
                 and (site.kind != "layer" or site.step in self.plan.constructor.live)
             ):
                 raise Unsupported(
                     "unusual-code",
                     "`setup` makes something that it does not store",
-                    site.anchor,
-                    site.anchor_frame.file,
+                    site.at.anchor,
+                    site.at.anchor_frame.file,
                 )
 
     def _place(self, site: Site) -> Place:
         if site in self.slots.of:
-            return (self.slots.of[site].name, *(Item(_loop_key(level)) for level in site.levels))
-        assert site.holder is not None
-        if is_plain_sequence(site.holder):
-            return (*self._place(site.holder), ".layers", Item(site.holder))
+            return (self.slots.of[site].name, *(Item(_loop_key(level)) for level in site.at.levels))
+        assert site.usage.holder is not None
+        if is_plain_sequence(site.usage.holder):
+            return (*self._place(site.usage.holder), ".layers", Item(site.usage.holder))
         return (
-            *self._place(site.holder),
-            *next(place for place, inner in held_by(site.holder) if inner is site),
+            *self._place(site.usage.holder),
+            *next(place for place, inner in held_by(site.usage.holder) if inner is site),
         )
 
     def _collect_compact(self) -> None:
         found: dict[Place, list[Site]] = {}
         for site in self.plan.sites:
-            if not site.in_setup and not site.is_dead:
+            if not site.at.in_setup and not site.at.is_dead:
                 found.setdefault(self._place(site), []).append(site)
         self._entries += found.items()
 
@@ -161,31 +148,33 @@ class MigrationData:
         values = {self._name(site, loops) for site in sites}
         if len(values) == 1 and None not in values:
             return values.pop() or ""
-        if not sites[0].in_setup and all(site.name is None and not site.shares_scope for site in sites):
-            if all(not lifting.mapping_lift(s) or s.lazy for s in sites) and not any(
-                s.rule
-                and not (s.factory or s.subclass)
-                and s.rule.twin.rpartition(".")[2] != s.label
+        if not sites[0].at.in_setup and all(
+            site.given.name is None and not site.usage.shares_scope for site in sites
+        ):
+            if all(not lifting.mapping_lift(s) or s.why_wrapped for s in sites) and not any(
+                s.target.rule
+                and not (s.target.factory or s.target.subclass)
+                and s.target.rule.nnx.rpartition(".")[2] != s.label
                 and "Dense" not in s.label
-                and not s.lazy
+                and not s.why_wrapped
                 for s in sites
             ):
                 return self.string("*_#")
         site, letters = sites[0], ", ".join(["self", *(letter for _, letter in loops)])
-        if site.in_setup and site.kind != "layer" and (choice := self._by_configuration(sites, loops)):
+        if site.at.in_setup and site.kind != "layer" and (choice := self._by_configuration(sites, loops)):
             return f"lambda {letters}: {choice}"
-        if site.in_setup and all(each.kind == "layer" for each in sites) and "." not in key:
-            self.recorded |= {each: "linen_name" for each in sites if each.name}
-            if all(each.name for each in sites):
+        if site.at.in_setup and all(each.kind == "layer" for each in sites) and "." not in key:
+            self.recorded |= {each: "linen_name" for each in sites if each.given.name}
+            if all(each.given.name for each in sites):
                 return f"lambda {letters}: self.{key}.linen_name"
             default = self.string(re.sub(r"\[(\w)\]", r"_{\1}", key))
             return f"lambda {letters}: getattr(self.{key}, {self.string('linen_name')}, {'f' * bool(loops)}{default})"
-        if site.in_setup or site not in self.slots.of or not all(each.name for each in sites):
+        if site.at.in_setup or site not in self.slots.of or not all(each.given.name for each in sites):
             raise Unsupported(
                 "automatic-names",
                 "Linen's name for this cannot be expressed",
-                site.anchor,
-                site.anchor_frame.file,
+                site.at.anchor,
+                site.at.anchor_frame.file,
             )
         slot = self.slots.of[site]
         attribute = self.slots.name_record(slot)
@@ -196,13 +185,13 @@ class MigrationData:
     def _by_configuration(self, sites: list[Site], loops: list[tuple[object, str]]) -> str | None:
         """The name, where exclusive branches of `setup` put different parameters in one place."""
         letters = {index: letter for site in sites for index, letter in _letters(site, loops).items()}
-        names = [linen_order.name_code(site) or Unknown() for site in sites]
+        names = [name_code(site) or Unknown() for site in sites]
         choice = names[-1]
         for position, site in reversed(list(enumerate(sites[:-1]))):
             later = sites[position + 1 :]
             if not all(linen_order.are_exclusive(site, other) for other in later):
                 return None
-            tests = (guard.test for guard in site.guards if not all(guard in s.guards for s in later))
+            tests = (guard.test for guard in site.at.guards if not all(guard in s.at.guards for s in later))
             choice = cond(all_of(*tests), names[position], choice)
         choice = expanded(choice)
         if any(isinstance(p, Query | Unknown | Var) and p not in letters for p in walk(choice)):
@@ -210,19 +199,19 @@ class MigrationData:
         return _NameRenderer(self.output, self.plan.cls.node, letters)(choice)
 
     def _name(self, site: Site, loops: list[tuple[object, str]]) -> str | None:
-        code = linen_order.name_code(site)
-        if site.shares_scope:
+        code = name_code(site)
+        if site.usage.shares_scope:
             return self.string("")
         if code is None:
             return (
                 None
-                if site.in_setup
+                if site.at.in_setup
                 else self.string(
-                    f"{linen_order.prefix(site)}_{_count(site) if site.number is None else site.number}"
+                    f"{linen_order.prefix(site)}_{_count(site) if site.given.number is None else site.given.number}"
                 )
             )
         letters = _letters(site, loops)
-        if not linen_order.has_closed_name(site) or any(
+        if not has_closed_name(site) or any(
             isinstance(p, Var) and p not in letters for p in walk(expanded(code))
         ):
             return None
@@ -236,7 +225,9 @@ class MigrationData:
     def statements(self) -> list[str]:
         plan, string = self.plan, self.string
         compact = [
-            (site, slot.name) for site in plan.sites if (slot := self.slots.of.get(site)) and not site.is_dead
+            (site, slot.name)
+            for site in plan.sites
+            if (slot := self.slots.of.get(site)) and not site.at.is_dead
         ]
         named = [
             *(
@@ -262,7 +253,7 @@ class MigrationData:
                     f"{question}({''.join(inner + s + inner for s in subject)})"
                 )
         tables = {
-            "linen_state": {name: site.collection for site, name in compact if site.is_late},
+            "linen_state": {name: site.given.collection for site, name in compact if site.decision.is_late},
             "linen_flags": flags,
             "linen_fields": {
                 name: stored_name(name) for name in plan.cls.fields if stored_name(name) != name
@@ -271,7 +262,7 @@ class MigrationData:
             "linen_lifts": {
                 name: "scan" if lift.transform == SCAN else "vmap"
                 for site, name in named
-                if (lift := lifting.mapping_lift(site)) and not site.lazy
+                if (lift := lifting.mapping_lift(site)) and not site.why_wrapped
             }
             | dict.fromkeys(map(stored_name, plan.shared_fields), "shared"),
         }
@@ -308,26 +299,26 @@ class MigrationData:
                 else self.slots.of[site].name
             )
             for site in plan.sites
-            if site.in_setup
+            if site.at.in_setup
             and site.kind != "layer"
             and (site.ref.name.startswith("self.") or site in self.slots.of)
         ]
         if early and any(
-            not site.in_setup or site.kind == "layer" and has_weights(site) for site in plan.sites
+            not site.at.in_setup or site.kind == "layer" and has_weights(site) for site in plan.sites
         ):
             lines.append(f"linen_setup = ({', '.join(early)}{',' * (len(early) == 1)})")
         on_use = list(
             dict.fromkeys(
                 string(name)
                 for site, name in compact
-                if site.kind != "layer" and not site.is_late and self._is_on_use(site)
+                if site.kind != "layer" and not site.decision.is_late and self._is_on_use(site)
             )
         )
         return lines + ([f"linen_on_use = ({', '.join(on_use)}{',' * (len(on_use) == 1)})"] if on_use else [])
 
     def _is_on_use(self, site: Site) -> bool:
         """Whether the module can run without reaching it."""
-        return self.plan.methods.entries > 1 or any(not guard.staged for guard in site.guards)
+        return self.plan.methods.entries > 1 or any(not guard.staged for guard in site.at.guards)
 
     def _sizes(self) -> dict[str, str]:
         sizes = {}
@@ -352,14 +343,20 @@ class MigrationData:
 
 def _count(site: Site) -> str:
     """Linen numbered a layer when it was made, whether or not it was then called."""
-    return "##" if site.may_be_unbuilt and not site.lazy and not site.factory else "#"
+    return (
+        "##"
+        if (site.usage.may_be_unbuilt or site.decision.condition)
+        and not site.why_wrapped
+        and not site.target.factory
+        else "#"
+    )
 
 
 def _letters(site: Site, loops: list[tuple[object, str]]) -> dict[Sym, str]:
     """The letter for the index of each loop round a site."""
     return {
         unalias(level.index): letter
-        for level in site.levels
+        for level in site.at.levels
         for loop, letter in loops
         if loop == _loop_key(level)
         or (isinstance(loop, frozenset) and level.loop and level.loop.final in loop)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
-from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.symbols import Global
+from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.emit.edits import Edits
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.emit.helpers import Helpers
 from nnx_codemod.emit.imports import Imports
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import External, Index, Package
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.symbolic.symbols import Global
 
 
 class FileOutput:

@@ -6,17 +6,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from nnx_codemod.analysis import linen_order
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.program import Loop
-from nnx_codemod.analysis.site import Site
-from nnx_codemod.analysis.symbols import (
-    Value,
-    negated,
-)
-from nnx_codemod.analysis.values import Choice, Each, Layer, Map, Seq, Variable, Weight
+from nnx_codemod.design.plan import ClassPlan
 from nnx_codemod.emit.slots import is_inline
-from nnx_codemod.rules.linen_names import stored_name
+from nnx_codemod.interpret.trace.sites import Layer, Site, Variable, Weight, has_closed_name
+from nnx_codemod.project.linen_names import stored_name
+from nnx_codemod.symbolic.program import Loop
+from nnx_codemod.symbolic.symbols import Value, negated
+from nnx_codemod.symbolic.values import Choice, Each, Map, Seq
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ Place = tuple[str | Item, ...]
 def places(value: Value, place: Place = ()) -> Iterator[tuple[Place, Site]]:
     """Where in a value each layer or variable is, leaving out what layers hold."""
     if isinstance(value, Layer | Weight | Variable) and not getattr(value, "path", ()):
-        yield place, value.site.real
+        yield place, value.site.original
     elif isinstance(value, Choice):
         yield from itertools.chain(places(value.then, place), places(value.otherwise, place))
     elif isinstance(value, Map):
@@ -70,10 +66,10 @@ def place_key(place: Place, letters: Iterable[str]) -> str:
 
 
 def held_by(site: Site) -> Iterator[tuple[Place, Site]]:
-    for name, given in site.fields.items():
-        attribute = site.rule.holds.get(name, name) if site.rule else stored_name(name)
+    for name, given in site.given.fields.items():
+        attribute = site.target.rule.holds.get(name, name) if site.target.rule else stored_name(name)
         yield from (
-            (p, inner) for p, inner in places(given.value, (f".{attribute}",)) if inner.holder is site
+            (p, inner) for p, inner in places(given.value, (f".{attribute}",)) if inner.usage.holder is site
         )
 
 
@@ -88,9 +84,9 @@ def sites_that_need_slots(plan: ClassPlan) -> set[Site]:
             inline.update(
                 site
                 for place, site in held
-                if all(isinstance(step, str) for step in place) and linen_order.has_closed_name(site)
+                if all(isinstance(step, str) for step in place) and has_closed_name(site)
             )
-    return {site for site in plan.sites if site not in inline or site.stacked_by}
+    return {site for site in plan.sites if site not in inline or site.usage.stacked_by}
 
 
 def is_plain_sequence(holder: Site) -> bool:
@@ -98,19 +94,21 @@ def is_plain_sequence(holder: Site) -> bool:
     held = [site for _, site in held_by(holder)]
     simple = all(
         is_inline(s)
-        and s.name is None
-        and not s.lifts
+        and s.given.name is None
+        and not s.target.lifts
         and not list(held_by(s))
         and "Attention" not in s.label
         and "Optimized" not in s.label
         for s in held
     )
     everything = (
-        [site for _, site in places(holder.fields["layers"].value)] if "layers" in holder.fields else []
+        [site for _, site in places(holder.given.fields["layers"].value)]
+        if "layers" in holder.given.fields
+        else []
     )
     return (
         holder.label == "Sequential"
-        and holder.rule is not None
+        and holder.target.rule is not None
         and len(held) > 1
         and simple
         and everything == held

@@ -7,27 +7,27 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.dependencies import written
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.project import Project, internal_error
-from nnx_codemod.analysis.site import Export
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.emit.boundaries import write_boundaries
 from nnx_codemod.emit.check import undefined_names
 from nnx_codemod.emit.family import write_family
 from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.emit.output import FileOutput, Outputs
+from nnx_codemod.interpret.trace.dependencies import written
+from nnx_codemod.interpret.trace.sites import ChildSize
+from nnx_codemod.pipeline.planner import Project, internal_error
 from nnx_codemod.project.file import File
 from nnx_codemod.project.nodes import descendants
-from nnx_codemod.report.model import Reason
+from nnx_codemod.project.outcomes import Reason
+from nnx_codemod.project.problems import Unsupported
 
 Failures = dict[ModuleClass, Reason]
 
 
 def name_exports(everything: list[ClassPlan]) -> None:
     """Give an attribute to each output size that some parent reads."""
-    owners = {outlet: plan for plan in everything for outlet in plan.summary.outlets}
+    owners = {output_size: plan for plan in everything for output_size in plan.summary.output_sizes}
     pending = [
         part
         for plan in everything
@@ -36,29 +36,34 @@ def name_exports(everything: list[ClassPlan]) -> None:
         for part in plan.constructor.dependencies.parts(step)
     ]
     for part in pending:
-        if isinstance(part, Export) and part.others:
+        if isinstance(part, ChildSize) and part.others:
             pending += (
-                Export(part.ref, part.site, each, part.fallback) for each in (part.outlet, *part.others)
+                ChildSize(part.ref, part.site, each, part.fallback)
+                for each in (part.output_size, *part.others)
             )
-        elif isinstance(part, Export) and not part.outlet.name and (plan := owners.get(part.outlet)):
-            outlet = part.outlet
+        elif (
+            isinstance(part, ChildSize)
+            and not part.output_size.attribute
+            and (plan := owners.get(part.output_size))
+        ):
+            output_size = part.output_size
             attributes = (
                 node.attr
                 for cls in plan.cls.mro
                 for node in descendants(cls.node)
                 if isinstance(node, ast.Attribute)
             )
-            taken = {*plan.cls.fields, *attributes, *(other.name for other in plan.summary.outlets)}
-            wishes = ("skip_features",) * outlet.is_list + (
+            taken = {*plan.cls.fields, *attributes, *(other.attribute for other in plan.summary.output_sizes)}
+            wishes = ("skip_features",) * output_size.is_list + (
                 "out_features",
                 "output_features",
                 *(f"out_features_{n}" for n in range(2, 99)),
             )
-            outlet.name = next(wish for wish in wishes if wish not in taken)
-            assert outlet.inner is not None
-            steps = plan.constructor.dependencies.slice(syms=[outlet.inner])
+            output_size.attribute = next(wish for wish in wishes if wish not in taken)
+            assert output_size.in_constructor is not None
+            steps = plan.constructor.dependencies.slice(syms=[output_size.in_constructor])
             pending += [
-                *written(outlet.inner),
+                *written(output_size.in_constructor),
                 *(inner for step in steps for inner in plan.constructor.dependencies.parts(step)),
             ]
 

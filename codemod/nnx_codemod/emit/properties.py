@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
-from nnx_codemod.analysis.classes import ModuleClass
-from nnx_codemod.analysis.derived_attributes import Derived, Properties
+from nnx_codemod.discover.attributes.derived_attributes import Derived, Properties
+from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.emit.output import FileOutput
 from nnx_codemod.project.file import File
 from nnx_codemod.project.names import free_name

@@ -9,15 +9,18 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from nnx_codemod.analysis.derived_attributes import properties_of
-from nnx_codemod.analysis.interpreter.homes import reads_from_loop
-from nnx_codemod.analysis.interpreter.state import Frame
-from nnx_codemod.analysis.linen_order import are_exclusive, name_code
-from nnx_codemod.analysis.plan import ClassPlan
-from nnx_codemod.analysis.problems import Unsupported
-from nnx_codemod.analysis.site import Level, Member, Site
-from nnx_codemod.analysis.sizing import is_exhaustive
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.design.layers.linen_order import are_exclusive
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.discover.attributes.derived_attributes import properties_of
+from nnx_codemod.interpret.trace.frames import Frame
+from nnx_codemod.interpret.trace.sites import Level, Member, Site, name_code
+from nnx_codemod.project.file import File
+from nnx_codemod.project.linen_names import NNX_MODULE_API, stored_name
+from nnx_codemod.project.nodes import descendants
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.symbolic.facts import is_exhaustive
+from nnx_codemod.symbolic.homes import reads_from_loop
+from nnx_codemod.symbolic.symbols import (
     Const,
     Field,
     Op,
@@ -28,9 +31,6 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     expanded,
 )
-from nnx_codemod.project.file import File
-from nnx_codemod.project.nodes import descendants
-from nnx_codemod.rules.linen_names import NNX_MODULE_API, stored_name
 
 _LONGEST_PREFIX = 12
 _VAGUE_NAMES = re.compile(
@@ -56,7 +56,7 @@ class Slot:
 
     @property
     def levels(self) -> tuple[Level, ...]:
-        return self.site.levels
+        return self.site.at.levels
 
 
 def identifier(text: str) -> str:
@@ -88,16 +88,17 @@ def frames_of(site: Site) -> list[Frame]:
     """The helpers between the compact method and a site, innermost first."""
     return [
         frame
-        for frame in site.anchor_frame.chain()
-        if frame.compact is site.activation and frame is not site.activation
+        for frame in site.at.anchor_frame.chain()
+        if frame.compact is site.at.activation and frame is not site.at.activation
     ]
 
 
 def is_inline(site: Site) -> bool:
     """Whether it is built as an argument of another layer, so that the method no longer mentions it."""
-    holder = site.holder
+    holder = site.usage.holder
     return holder is not None and (
-        site.anchor is holder.anchor or holder.anchor in site.anchor_frame.file.ancestors(site.anchor)
+        site.at.anchor is holder.at.anchor
+        or holder.at.anchor in site.at.anchor_frame.file.ancestors(site.at.anchor)
     )
 
 
@@ -119,12 +120,12 @@ class Slots:
         self._taken |= {
             name for plan in family for name in properties_of(plan.cls, plan.flows).attributes.values()
         }
-        self._taken |= {outlet.name for plan in family for outlet in plan.summary.outlets}
+        self._taken |= {output_size.attribute for plan in family for output_size in plan.summary.output_sizes}
         sites = [
             (s, site)
             for s in family
             for site in self._in_order(s)
-            if not site.in_setup and site in needs_slot
+            if not site.at.in_setup and site in needs_slot
         ]
         passed = _helpers_that_take_layers(sites)
         slots: dict[object, Slot] = defaultdict(Slot)
@@ -133,13 +134,17 @@ class Slots:
             frames = frames_of(site)
             count = max((i + 1 for i, frame in enumerate(frames) if frame.node in passed), default=0)
             route = () if is_inline(site) else tuple(frames[:count])
-            key = (site.anchor, site.node if is_inline(site) else None, tuple(frame.call for frame in route))
+            key = (
+                site.at.anchor,
+                site.at.node if is_inline(site) else None,
+                tuple(frame.call for frame in route),
+            )
             slot = self.of[site] = slots[key]
             slot.sites.append((plan, site))
             routes[site] = route
         self.all = list(slots.values())
         for slot in self.all:
-            slot.sites.sort(key=lambda pair: pair[1].is_dead)
+            slot.sites.sort(key=lambda pair: pair[1].at.is_dead)
             slot.route = routes[slot.site]
         self._name_slots()
         self._name_members()
@@ -226,12 +231,12 @@ class Slots:
             if (
                 site.kind != "layer"
                 and known
-                and (site.collection, known.value) == member.key
-                and not site.levels
+                and (site.given.collection, known.value) == member.key
+                and not site.at.levels
             ):
                 if site.kind == "param" and member.key in plan.methods.tested_variables:
                     return ""
-                if site.in_setup and member.key in plan.methods.tested_variables:
+                if site.at.in_setup and member.key in plan.methods.tested_variables:
                     return ""
                 return (
                     self.of[site].name
@@ -260,7 +265,7 @@ def _helpers_that_take_layers(sites: list[tuple[ClassPlan, Site]]) -> set[ast.AS
         frames = [] if is_inline(site) else frames_of(site)
         for position, frame in enumerate(frames):
             callers[plan, frame.node].add(tuple(outer.call for outer in frames[position:]))
-            is_in_loop = any(level.frame not in frames[: position + 1] for level in site.levels)
+            is_in_loop = any(level.frame not in frames[: position + 1] for level in site.at.levels)
             sees_self = isinstance(frame.node, ast.Lambda) or frame.closure or frame.arguments.get("self")
             if not frame.is_editable or not sees_self or is_in_loop or len(callers[plan, frame.node]) > 1:
                 passed.add(frame.node)
@@ -280,7 +285,9 @@ def _are_alternatives(first: Slot, second: Slot, slots: list[Slot]) -> bool:
         and [level.node for level in first.levels] == [level.node for level in second.levels]
         and first.site.kind == second.site.kind
         and are_exclusive(first.site, second.site)
-        and not any(slot.site.name or _fits_a_list(slot) or not is_alone(slot) for slot in (first, second))
+        and not any(
+            slot.site.given.name or _fits_a_list(slot) or not is_alone(slot) for slot in (first, second)
+        )
     )
 
 
@@ -298,11 +305,11 @@ def _wish(slot: Slot) -> tuple[str, bool]:
         if name := identifier(words):
             # `f"layers.{i}"` names the list
             return re.sub(r"(?<=[^aius])s$", "", snake_case(name)), True
-    if site.variable and (site.kind != "layer" or not _VAGUE_NAMES.fullmatch(site.variable)):
-        return site.variable.strip("_") or noun, True
+    if site.usage.variable and (site.kind != "layer" or not _VAGUE_NAMES.fullmatch(site.usage.variable)):
+        return site.usage.variable.strip("_") or noun, True
     helper = getattr(slot.route[-1].node, "name", "").strip("_") if slot.route else ""
     helper = helper if len(helper) <= _LONGEST_PREFIX else ""
-    result = helper or _result_name(site.anchor, site.anchor_frame.file)
+    result = helper or _result_name(site.at.anchor, site.at.anchor_frame.file)
     if helper.startswith(noun):  # `normalize` gives `norm`
         return noun, False
     kind = noun.rpartition("_")[2]
@@ -320,9 +327,11 @@ def _spelt(piece: str | Sym) -> str:
 def _noun(site: Site) -> str:
     if site.kind != "layer":
         return "weight" if site.kind == "param" else "state"
-    if site.rule and not site.factory:
-        return site.rule.noun
-    field = definition_of(site.plain_callee) if site.factory and site.plain_callee else None
+    if site.target.rule and not site.target.factory:
+        return site.target.rule.noun
+    field = (
+        definition_of(site.target.plain_callee) if site.target.factory and site.target.plain_callee else None
+    )
     is_vague = site.label in ("cls", "fn", "layer", "ctor", "make")
     label = field.name if isinstance(field, Field) and is_vague else site.label
     return (
@@ -354,8 +363,8 @@ def _fits_a_list(slot: Slot) -> bool:
     for plan in dict.fromkeys(plan for plan, _ in slot.sites):
         paths = []
         for site in (site for owner, site in slot.sites if owner is plan):
-            level = site.levels[0]
-            inner = [guard.test for guard in site.guards[level.depth :] if guard.staged]
+            level = site.at.levels[0]
+            inner = [guard.test for guard in site.at.guards[level.depth :] if guard.staged]
             paths.append(
                 all_of(
                     *(
@@ -374,8 +383,8 @@ def is_unconditional(slot: Slot, depth: int) -> bool:
     """Whether it is built whenever the guards up to `depth` hold."""
     plan = slot.sites[0][0]
     paths = [
-        all_of(*(g.test for g in site.guards[depth:] if g.staged))
+        all_of(*(g.test for g in site.at.guards[depth:] if g.staged))
         for owner, site in slot.sites
         if owner is plan
     ]
-    return is_exhaustive(paths) and not any(site.is_dead for _, site in slot.sites)
+    return is_exhaustive(paths) and not any(site.at.is_dead for _, site in slot.sites)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from nnx_codemod.analysis.plan import ClassPlan
+from nnx_codemod.design.plan import ClassPlan
 from nnx_codemod.emit.code import Renderer
 from nnx_codemod.emit.output import FileOutput
 

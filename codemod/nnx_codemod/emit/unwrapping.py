@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 import re
 
-from nnx_codemod.analysis.lifted_methods import jitted_call
-from nnx_codemod.analysis.summary import Summary
+from nnx_codemod.discover.lifted_methods import jitted_call
 from nnx_codemod.emit.output import FileOutput
+from nnx_codemod.interpret.trace.summary import Summary
 from nnx_codemod.project.nodes import descendants
 
 

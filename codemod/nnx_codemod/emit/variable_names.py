@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from nnx_codemod.analysis.dependencies import settled
-from nnx_codemod.analysis.program import Assign, Block, Carry, If, Line, Loop, Step
-from nnx_codemod.analysis.symbols import Sym, Var
+from nnx_codemod.interpret.trace.dependencies import settled
+from nnx_codemod.symbolic.program import Assign, Block, Carry, If, Line, Loop, Step
+from nnx_codemod.symbolic.symbols import Sym, Var
 
 _OTHER_NAMES = {
     "features": ("features", "width", "num_features", "size"),

@@ -14,9 +14,9 @@ from nnx_codemod.callers.writer import Writer, look_at
 from nnx_codemod.finish.needs import classes_with_data, data_of, find_needs, library_uses, linen_handlers
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import External
+from nnx_codemod.project.linen_names import RENAMED, linen_name
+from nnx_codemod.project.outcomes import FileError
 from nnx_codemod.project.sources import Sources
-from nnx_codemod.report.model import FileError
-from nnx_codemod.rules.linen_names import RENAMED, linen_name
 
 _LIBRARIES = ("flax.linen", "nnx_runtime")
 

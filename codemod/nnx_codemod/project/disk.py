@@ -16,9 +16,9 @@ from nnx_codemod.project.config import Config, Settings
 from nnx_codemod.project.encoding import ScriptFile, searchable
 from nnx_codemod.project.layout import Layout, find_layout
 from nnx_codemod.project.notebook import NotebookFile
+from nnx_codemod.project.outcomes import ClassId
 from nnx_codemod.project.skips import Skips, find_skips, may_have_skips
 from nnx_codemod.project.sources import ProjectError, SourceError, Style
-from nnx_codemod.report.model import ClassId
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

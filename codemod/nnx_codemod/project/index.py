@@ -13,9 +13,9 @@ from functools import cached_property
 from pathlib import Path
 
 from nnx_codemod.project.file import Binding, File, Scope
+from nnx_codemod.project.linen_names import LINEN_NAMES, canonical
+from nnx_codemod.project.outcomes import FileError
 from nnx_codemod.project.sources import SourceError, Sources
-from nnx_codemod.report.model import FileError
-from nnx_codemod.rules.linen_names import LINEN_NAMES, canonical
 
 # These are known by what they do, even when a copy lies in the project.
 _TORCH_NN = re.compile(rb"(?m)^(from torch import (\w+, )*nn\b|import torch\.nn as nn\b)")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnx_codemod.project.disk import Change
-from nnx_codemod.report.model import ClassReport, FileError, Outcome, Reason
+from nnx_codemod.project.outcomes import ClassReport, FileError, Outcome, Reason
 from nnx_codemod.report.run import Place, Places, RunReport, code_of
 
 VERSION = 1

@@ -8,8 +8,8 @@ from typing import Literal
 
 from nnx_codemod.project.disk import DiskSources
 from nnx_codemod.project.layout import repository_top
+from nnx_codemod.project.outcomes import FileError, Outcome
 from nnx_codemod.report.codes import Code
-from nnx_codemod.report.model import FileError, Outcome
 from nnx_codemod.report.run import RunReport, code_of, is_converted
 
 Level = Literal["note", "warning", "error"]

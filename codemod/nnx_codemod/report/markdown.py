@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from nnx_codemod.project.outcomes import Outcome
 from nnx_codemod.report.escape import fence, markdown, markdown_code, markdown_table
-from nnx_codemod.report.model import Outcome
 from nnx_codemod.report.run import RunReport, code_of, count, is_converted, tally
 
 

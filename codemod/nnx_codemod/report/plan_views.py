@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import click
 
-from nnx_codemod.plan import Plan
+from nnx_codemod.project.outcomes import ClassReport, FileError, Outcome
 from nnx_codemod.report import data
 from nnx_codemod.report.escape import markdown, markdown_code, markdown_table, plain
-from nnx_codemod.report.model import ClassReport, FileError, Outcome
 from nnx_codemod.report.run import Places, code_of, count, tally
+from nnx_codemod.report.steps import Plan
 from nnx_codemod.report.text import outcome_label
 
 _BLOCKERS_SHOWN = 10

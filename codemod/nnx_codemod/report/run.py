@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nnx_codemod.project.disk import Change, DiskSources
+from nnx_codemod.project.outcomes import ClassReport, Conversion, Outcome
 from nnx_codemod.report.codes import CODES, Code
-from nnx_codemod.report.model import ClassReport, Conversion, Outcome
 
 
 class Verification(Protocol):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import click
 
+from nnx_codemod.project.outcomes import ClassReport, Outcome
 from nnx_codemod.report.escape import plain
-from nnx_codemod.report.model import ClassReport, Outcome
 from nnx_codemod.report.run import RunReport, code_of, count, tally
 
 _COLOURS = {Outcome.NATIVE: "green", Outcome.MIXED: "cyan", Outcome.WRAPPED: "yellow", Outcome.SKIPPED: None}

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nnx_codemod.report.model import ClassId
+from nnx_codemod.project.outcomes import ClassId
 from nnx_codemod.verify.branches import classes
 from nnx_codemod.verify.results import VerificationError
 from nnx_codemod.verify.settings import Tree

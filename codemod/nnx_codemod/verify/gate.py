@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from nnx_codemod.convert import Options, convert
+from nnx_codemod.pipeline.convert import Options, convert
+from nnx_codemod.project.outcomes import ClassId, Conversion, Outcome, Reason
 from nnx_codemod.project.sources import Sources
-from nnx_codemod.report.model import ClassId, Conversion, Outcome, Reason
 from nnx_codemod.verify.results import Status, Verdict, Verification
 from nnx_codemod.verify.settings import Settings, Tree
 from nnx_codemod.verify.verifier import open_verifier

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from nnx_codemod.report.model import ClassId, Observed
+from nnx_codemod.project.outcomes import ClassId, Observed
 from nnx_codemod.verify.cases import Case, Value, load_cases
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from nnx_codemod.project.outcomes import ClassId
 from nnx_codemod.project.sources import ProjectError
-from nnx_codemod.report.model import ClassId
 
 
 class VerificationError(ProjectError):

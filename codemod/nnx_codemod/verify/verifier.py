@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from nnx_codemod.report.model import ClassId
+from nnx_codemod.project.outcomes import ClassId
 from nnx_codemod.verify.branches import Arm, arms, classes
 from nnx_codemod.verify.cases import ORIGINS, Case, load_cases, merge
 from nnx_codemod.verify.results import Branch, Failure, MeshRun, Status, Verdict

@@ -8,9 +8,6 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.symbols import Value
-from nnx_codemod.analysis.values import Array, Seq
 from nnx_codemod.rules.arrays import (  # noqa: F401  (importing them registers their rules)
     axes,
     control,
@@ -25,6 +22,9 @@ from nnx_codemod.rules.arrays.call import RULES, Call, Rule, array
 from nnx_codemod.rules.arrays.elementwise import broadcast_values, unchanged, unchanged_tree
 from nnx_codemod.rules.arrays.indexing import UPDATES, At, Slice, index
 from nnx_codemod.rules.arrays.products import einsum_shape, matmul_shape
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.symbols import Value
+from nnx_codemod.symbolic.values import Array, Seq
 
 __all__ = [
     "Slice",
@@ -76,7 +76,7 @@ def method_rule(name: str) -> Rule | None:
 
 
 def attribute(geometry: Geometry, value: Value, name: str) -> Value | None:
-    """`array.shape`, `.ndim`, `.size`, `.T`, `.real` and the like."""
+    """`array.shape`, `.ndim`, `.size`, `.T`, `.original` and the like."""
     if name == "at":
         return At(value)
     if name not in ("shape", "ndim", "size", "real", "imag", "T", "mT"):

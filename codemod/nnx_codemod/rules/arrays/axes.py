@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.spans import blurred, rank, split_span, unknown_shape
-from nnx_codemod.analysis.symbols import ONE, SizeOrOne, Sym, Value, integer
-from nnx_codemod.analysis.values import Shape
 from nnx_codemod.rules.arrays.call import Call, array, axes_in, is_none, rule
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.spans import blurred, rank, split_span, unknown_shape
+from nnx_codemod.symbolic.symbols import ONE, SizeOrOne, Sym, Value, integer
+from nnx_codemod.symbolic.values import Shape
 
 
 def permuted(geometry: Geometry, shape: Shape, order: Sequence[int] | None) -> Shape | None:

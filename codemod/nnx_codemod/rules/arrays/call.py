@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.spans import rank_key, unknown_shape
-from nnx_codemod.analysis.symbols import NONE, Const, Op, Span, Sym, Value, constant, integer
-from nnx_codemod.analysis.values import Array, Seq, Shape, as_sequence
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.spans import rank_key, unknown_shape
+from nnx_codemod.symbolic.symbols import NONE, Const, Op, Span, Sym, Value, constant, integer
+from nnx_codemod.symbolic.values import Array, Seq, Shape, as_sequence
 
 _FIRST_NAMES = ("x", "a", "operand", "array", "inputs", "arr", "ary", "m", "A", "image", "tensor")
 

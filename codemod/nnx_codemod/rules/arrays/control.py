@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnx_codemod.analysis.symbols import NONE, Unknown, Value
-from nnx_codemod.analysis.values import Array, Map, Opaque, Seq, as_size
 from nnx_codemod.rules.arrays.axes import removed
 from nnx_codemod.rules.arrays.call import Call, array, is_none, items, rule
 from nnx_codemod.rules.arrays.elementwise import in_tree_order, map_leaves, same_shapes
+from nnx_codemod.symbolic.symbols import NONE, Unknown, Value
+from nnx_codemod.symbolic.values import Array, Map, Opaque, Seq, as_size
 
 
 @rule(tree="map tree_map", jax="tree_map")

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import leaves
-from nnx_codemod.analysis.geometry import is_integer
-from nnx_codemod.analysis.spans import chain, rank
-from nnx_codemod.analysis.symbols import ONE, Const, Op, Span, Sym, Unknown, Value, constant, integer
-from nnx_codemod.analysis.values import Array, Seq, as_sequence, as_size
 from nnx_codemod.rules.arrays.axes import inserted
 from nnx_codemod.rules.arrays.call import Call, Rule, array, is_none, rule, string
 from nnx_codemod.rules.arrays.elementwise import broadcast_values
 from nnx_codemod.rules.arrays.joining import stacked
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.availability import leaves
+from nnx_codemod.symbolic.geometry import is_integer
+from nnx_codemod.symbolic.spans import chain, rank
+from nnx_codemod.symbolic.symbols import ONE, Const, Op, Span, Sym, Unknown, Value, constant, integer
+from nnx_codemod.symbolic.values import Array, Seq, as_sequence, as_size
 
 
 @rule(numpy="zeros ones empty full", lax="full")

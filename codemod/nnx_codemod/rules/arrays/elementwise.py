@@ -5,16 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nnx_codemod.analysis.availability import is_unknown
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.symbols import (
-    Input,
-    Sym,
-    Value,
-    integer,
-)
-from nnx_codemod.analysis.values import Array, Choice, Map, Opaque, Seq, Shape, holds, options
 from nnx_codemod.rules.arrays.call import Call, Rule, is_none, rule
+from nnx_codemod.symbolic.availability import is_unknown
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.symbols import Input, Sym, Value, integer
+from nnx_codemod.symbolic.values import Array, Choice, Map, Opaque, Seq, Shape, holds, options
 
 _MATH = (
     "abs acos acosh asin asinh atan atanh cbrt ceil conj cos cosh exp exp2 expm1 floor imag log log1p real "

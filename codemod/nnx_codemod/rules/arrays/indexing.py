@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry, is_integer
-from nnx_codemod.analysis.spans import blurred, chain, opened, rank, unknown_shape
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.rules.arrays.axes import removed
+from nnx_codemod.rules.arrays.call import Call, array, flag, is_none, rule, string
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.geometry import Geometry, is_integer
+from nnx_codemod.symbolic.spans import blurred, chain, opened, rank, unknown_shape
+from nnx_codemod.symbolic.symbols import (
     ONE,
     Const,
     Op,
@@ -20,9 +22,7 @@ from nnx_codemod.analysis.symbols import (
     definition_of,
     integer,
 )
-from nnx_codemod.analysis.values import Array, Choice, Opaque, Seq, Shape, as_sequence, as_size
-from nnx_codemod.rules.arrays.axes import removed
-from nnx_codemod.rules.arrays.call import Call, array, flag, is_none, rule, string
+from nnx_codemod.symbolic.values import Array, Choice, Opaque, Seq, Shape, as_sequence, as_size
 
 #: The methods of `x.at[...]`.
 UPDATES = frozenset(

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_unknown, leaves
-from nnx_codemod.analysis.geometry import Geometry, is_integer
-from nnx_codemod.analysis.spans import blurred, rank, tail_length, unknown_shape
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.rules.arrays.axes import inserted, removed
+from nnx_codemod.rules.arrays.call import Call, array, axis_in, is_none, items, rule
+from nnx_codemod.rules.arrays.indexing import Slice, sliced
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.availability import is_unknown, leaves
+from nnx_codemod.symbolic.geometry import Geometry, is_integer
+from nnx_codemod.symbolic.spans import blurred, rank, tail_length, unknown_shape
+from nnx_codemod.symbolic.symbols import (
     ONE,
     Const,
     Op,
@@ -23,10 +26,7 @@ from nnx_codemod.analysis.symbols import (
     integer,
     walk,
 )
-from nnx_codemod.analysis.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size
-from nnx_codemod.rules.arrays.axes import inserted, removed
-from nnx_codemod.rules.arrays.call import Call, array, axis_in, is_none, items, rule
-from nnx_codemod.rules.arrays.indexing import Slice, sliced
+from nnx_codemod.symbolic.values import Array, Choice, Each, Rest, Seq, Shape, as_sequence, as_size
 
 _MOST_PARTS = 64
 

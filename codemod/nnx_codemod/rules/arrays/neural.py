@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from nnx_codemod.analysis.geometry import spatial
-from nnx_codemod.analysis.spans import blurred, chain, resized, unknown_shape
-from nnx_codemod.analysis.symbols import ONE, TRUE, Const, Op, Sym, Unknown, Value, any_of, integer
-from nnx_codemod.analysis.values import Array, code_of
 from nnx_codemod.rules.arrays.call import Call, Rule, array, is_none, items, rule, string
 from nnx_codemod.rules.arrays.elementwise import broadcast_values
 from nnx_codemod.rules.arrays.products import einsum_shape
+from nnx_codemod.symbolic.geometry import spatial
+from nnx_codemod.symbolic.spans import blurred, chain, resized, unknown_shape
+from nnx_codemod.symbolic.symbols import ONE, TRUE, Const, Op, Sym, Unknown, Value, any_of, integer
+from nnx_codemod.symbolic.values import Array, code_of
 
 
 def _resizes(strides: Value | None, padding: Value | None) -> Sym:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.spans import chain
-from nnx_codemod.analysis.symbols import Const, Value
-from nnx_codemod.analysis.values import Seq, Shape, as_size
 from nnx_codemod.rules.arrays.call import Call, array, rule, string
 from nnx_codemod.rules.arrays.joining import stacked
 from nnx_codemod.rules.arrays.products import DOTS, contracted, matched
 from nnx_codemod.rules.arrays.reshape import quotient
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.spans import chain
+from nnx_codemod.symbolic.symbols import Const, Value
+from nnx_codemod.symbolic.values import Seq, Shape, as_size
 
 _NAME = r"\.\.\.|\w+"
 

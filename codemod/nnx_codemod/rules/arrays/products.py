@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.spans import chain, opened, rank, unknown_shape
-from nnx_codemod.analysis.symbols import Sym, Unknown, Value, integer
-from nnx_codemod.analysis.values import Array, Shape
 from nnx_codemod.rules.arrays.call import Call, array, axes_in, items, rule, string
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.spans import chain, opened, rank, unknown_shape
+from nnx_codemod.symbolic.symbols import Sym, Unknown, Value, integer
+from nnx_codemod.symbolic.values import Array, Shape
 
 DOTS = "..."
 

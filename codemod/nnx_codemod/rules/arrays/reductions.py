@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.spans import blurred, rank
-from nnx_codemod.analysis.symbols import ONE, Const, Span, Sym, Unknown, Value
-from nnx_codemod.analysis.values import Array, Seq, Shape, as_size
 from nnx_codemod.rules.arrays.axes import removed
 from nnx_codemod.rules.arrays.call import Call, Rule, array, axes_in, flag, is_none, rule
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.spans import blurred, rank
+from nnx_codemod.symbolic.symbols import ONE, Const, Span, Sym, Unknown, Value
+from nnx_codemod.symbolic.values import Array, Seq, Shape, as_size
 
 
 def reduced(geometry: Geometry, shape: Shape, axis: Value | None, keepdims: bool | None) -> Shape | None:

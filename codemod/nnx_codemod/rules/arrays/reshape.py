@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import is_unknown, leaves
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.spans import chain, root_of, write_out
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.rules.arrays.call import Call, array, rule
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.availability import is_unknown, leaves
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.spans import chain, root_of, write_out
+from nnx_codemod.symbolic.symbols import (
     Axis,
     Cond,
     Const,
@@ -21,8 +22,7 @@ from nnx_codemod.analysis.symbols import (
     rewrite,
     walk,
 )
-from nnx_codemod.analysis.values import Array, Choice, Shape
-from nnx_codemod.rules.arrays.call import Call, array, rule
+from nnx_codemod.symbolic.values import Array, Choice, Shape
 
 
 def reshaped(geometry: Geometry, source: Shape, target: Shape) -> Shape:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nnx_codemod.analysis.arithmetic import same
-from nnx_codemod.analysis.spans import rank
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.rules.layers.linear import may_be_narrow
+from nnx_codemod.rules.layers.normalization import KEEP_DTYPES
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoNnxForm, is_given, words
+from nnx_codemod.symbolic.arithmetic import same
+from nnx_codemod.symbolic.spans import rank
+from nnx_codemod.symbolic.symbols import (
     FALSE,
     NONE,
     Const,
@@ -20,11 +23,8 @@ from nnx_codemod.analysis.symbols import (
     cond,
     constant,
 )
-from nnx_codemod.analysis.symbols import call as call_code
-from nnx_codemod.analysis.values import Choice, Outside, as_size
-from nnx_codemod.rules.layers.linear import may_be_narrow
-from nnx_codemod.rules.layers.normalization import KEEP_DTYPES
-from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin, is_given, words
+from nnx_codemod.symbolic.symbols import call as call_code
+from nnx_codemod.symbolic.values import Choice, Outside, as_size
 
 #: A function that the codemod writes into the file; see `emit.helpers`.
 _UNFUSED = Library("<helper>.unfused_attention")
@@ -49,7 +49,7 @@ def _sizes(call: LayerCall) -> dict[str, Sym]:
     query = call.last()
     keys = _width(call, call.inputs.get("inputs_k") or call.inputs.get("inputs_kv"), query)
     if not same(keys, _width(call, call.inputs.get("inputs_v"), keys)):
-        raise NoTwin("its keys and values may differ in width")
+        raise NoNnxForm("its keys and values may differ in width")
     sizes = {"in_features": query} if same(query, keys) else {"in_features": query, "in_kv_features": keys}
     if is_given(call.inputs.get("mask")) and rank(call.shape) not in (2, 3):
         sizes["attention_fn"] = _UNFUSED  # NNX's own cannot broadcast a mask over one of several batch axes

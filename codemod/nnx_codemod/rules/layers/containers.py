@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Mapping
 
-from nnx_codemod.analysis.symbols import Op, Sym, Value, text
-from nnx_codemod.analysis.values import Layer
-from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin, words
-
-_WEIGHTS = ("kernel", "bias", "scale", "embedding")
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, words
+from nnx_codemod.symbolic.symbols import Op, Sym, Value, text
 
 
 def _spread(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
@@ -19,21 +15,6 @@ def _spread(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
         arguments["layers"] = Op("arguments", layers.args)
     else:
         arguments["layers"] = text("*", layers)
-
-
-def _check_filter(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None:
-    """Linen's filter is matched against the name of the layer too, which the NNX one does not have."""
-    inner = fields["layer_instance"]
-    assert isinstance(inner, Layer) and inner.site.holder
-    given = inner.site.holder.fields.get("variable_filter")
-    try:
-        parts = ast.literal_eval(given.node or "") or () if given else ("kernel",)
-    except (ValueError, SyntaxError):
-        raise NoTwin("its `variable_filter` is not written out, and may select by the layer's name") from None
-    name = inner.site.name.node if inner.site.name else None
-    label = ast.unparse(name) if name else inner.site.ref.name * inner.site.in_setup
-    if any(part not in _WEIGHTS or part in label for part in parts):
-        raise NoTwin("its `variable_filter` may select by the layer's name")
 
 
 def _inner_output(call: LayerCall) -> Value:
@@ -61,7 +42,6 @@ RULES = (
         words("layer_instance epsilon dtype param_dtype use_scale scale_init feature_axes variable_filter"),
         words("layer_instance"),
         output=_inner_output,
-        adjust=_check_filter,
         holds={"layer_instance": "layer_instance"},
         needs_sizes=False,
     ),

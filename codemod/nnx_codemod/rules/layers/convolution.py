@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from nnx_codemod.analysis.geometry import spatial
-from nnx_codemod.analysis.spans import resized
-from nnx_codemod.analysis.symbols import FALSE, NONE, ONE, TRUE, Const, Op, Sym, Value, any_of, constant
-from nnx_codemod.analysis.values import Array, Seq, as_sequence, as_size
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, words
+from nnx_codemod.symbolic.geometry import spatial
+from nnx_codemod.symbolic.spans import resized
+from nnx_codemod.symbolic.symbols import FALSE, NONE, ONE, TRUE, Const, Op, Sym, Value, any_of, constant
+from nnx_codemod.symbolic.values import Array, Seq, as_sequence, as_size
 
 _KEEP_SIZE = ("SAME", "CIRCULAR", "REFLECT", "CAUSAL")
 

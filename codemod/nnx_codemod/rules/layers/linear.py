@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nnx_codemod.analysis.spans import unknown_shape
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.rules.arrays import einsum_shape
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoNnxForm, is_given, words
+from nnx_codemod.symbolic.spans import unknown_shape
+from nnx_codemod.symbolic.symbols import (
     NONE,
     TRUE,
     Const,
@@ -19,9 +21,7 @@ from nnx_codemod.analysis.symbols import (
     constant,
     definition_of,
 )
-from nnx_codemod.analysis.values import Array, Seq, Shape, as_sequence, as_size, code_of
-from nnx_codemod.rules.arrays import einsum_shape
-from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin, is_given, words
+from nnx_codemod.symbolic.values import Array, Seq, Shape, as_sequence, as_size, code_of
 
 DENSE = LayerRule(
     "Dense",
@@ -53,7 +53,7 @@ def _contracted(call: LayerCall) -> tuple[Shape, list[int]] | None:
 
 def _general_sizes(call: LayerCall) -> dict[str, Sym]:
     if constant(call.fields.get("batch_dims")) == Const(0):  # an axis, unlike the other false values
-        raise NoTwin("NNX's layer lacks `batch_dims`, or treats it differently")
+        raise NoNnxForm("NNX's layer lacks `batch_dims`, or treats it differently")
     if not (found := _contracted(call)):
         return {"in_features": Unknown("its `axis` is not constant, or depends on the input's rank")}
     sizes = tuple(found[0][position] for position in found[1])
@@ -93,13 +93,13 @@ def _einsum_bias(arguments: dict[str, Sym], fields: Mapping[str, Value]) -> None
     spec, shape = constant(fields.get("einsum_str")), as_sequence(fields["shape"])
     use_bias = arguments.pop("use_bias", TRUE)
     if "einsum_str" not in arguments or spec == NONE:
-        raise NoTwin("its `einsum_str` is only given with the call")
+        raise NoNnxForm("its `einsum_str` is only given with the call")
     if (known := constant(use_bias)) and not known.value:
         return
     operands, _, result = (spec.value if spec else "").replace(" ", "").partition("->")
     kernel = operands.partition(",")[2]
     if not kernel.isalpha():
-        raise NoTwin("the shape of its bias depends on an `einsum_str` that is not constant")
+        raise NoNnxForm("the shape of its bias depends on an `einsum_str` that is not constant")
     whole = code_of(shape) or Unknown()
     is_spelt_out = isinstance(shape, Seq) and shape.is_fixed and len(shape.items) == len(kernel)
     sizes = [

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nnx_codemod.analysis.symbols import Const, Library, Sym, Unknown, Value, integer
-from nnx_codemod.analysis.values import Seq, as_sequence
 from nnx_codemod.rules.layers.linear import may_be_narrow
-from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoTwin, words
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoNnxForm, words
+from nnx_codemod.symbolic.symbols import Const, Library, Sym, Unknown, Value, integer
+from nnx_codemod.symbolic.values import Seq, as_sequence
 
 #: A function that the codemod writes into the file; see `emit.helpers`.
 KEEP_DTYPES = Library("<helper>.keep_dtypes")
@@ -21,7 +21,7 @@ def _sizes(call: LayerCall) -> dict[str, Sym]:
     if isinstance(axis, Seq) and "axis" not in call.fields and len(axis.items) == 1:
         axis = axis.items[0]
     if isinstance(axis, Seq):
-        raise NoTwin("it has several feature axes, and NNX keeps such weights flat")
+        raise NoNnxForm("it has several feature axes, and NNX keeps such weights flat")
     position = integer(axis)
     size = (
         Unknown("its feature axis is not constant")
@@ -64,14 +64,14 @@ RULES = (
         flag="use_running_average",
         # Its float32 statistics would widen the result, once the weights are cast to half precision.
         other_precisions={"promote_dtype": KEEP_DTYPES},
-        exact_twin="nnx_runtime.BatchNorm",
+        exact_nnx="nnx_runtime.BatchNorm",
         has_state=True,
     ),
     _norm("LayerNorm", f"{_AFFINE} reduction_axes feature_axes"),
     _norm("RMSNorm", "epsilon dtype param_dtype use_scale scale_init reduction_axes feature_axes"),
     replace(
         _norm("GroupNorm", f"num_groups group_size {_AFFINE} reduction_axes", "reduction_axes"),
-        exact_twin="nnx_runtime.GroupNorm",
+        exact_nnx="nnx_runtime.GroupNorm",
     ),
     _norm("InstanceNorm", f"{_AFFINE} feature_axes"),
     LayerRule(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nnx_codemod.analysis import arithmetic
-from nnx_codemod.analysis.availability import dependence
-from nnx_codemod.analysis.spans import unknown_shape
-from nnx_codemod.analysis.symbols import (
+from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, is_given, words
+from nnx_codemod.symbolic import arithmetic
+from nnx_codemod.symbolic.availability import dependence
+from nnx_codemod.symbolic.spans import unknown_shape
+from nnx_codemod.symbolic.symbols import (
     FALSE,
     NONE,
     Const,
@@ -22,8 +23,7 @@ from nnx_codemod.analysis.symbols import (
     constant,
     text,
 )
-from nnx_codemod.analysis.values import Array, Choice, Layer, Method, Opaque, Seq, as_size, options
-from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, is_given, words
+from nnx_codemod.symbolic.values import Array, Choice, Method, Opaque, Seq, as_size, options
 
 _GATED = (
     "features gate_fn activation_fn kernel_init recurrent_kernel_init bias_init dtype param_dtype carry_init"
@@ -134,7 +134,7 @@ def _stacked(call: LayerCall, output: Value) -> Value:
 def _rnn_output(call: LayerCall) -> Value:
     step = Array((*unknown_shape(), call.last()))
     cell = call.fields["cell"]
-    is_own = isinstance(cell, Layer) and cell.site.child is not None
+    is_own = call.is_project_module(cell)
     first = _first_carry(call, step) if is_own else _or_none(call, call.inputs.get("initial_carry", NONE))
     result = call.invoke(cell, [first, step])
     carry, output = (

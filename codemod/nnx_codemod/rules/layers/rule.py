@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from nnx_codemod.analysis.geometry import Geometry
-from nnx_codemod.analysis.symbols import NONE, Sym, Value, constant
-from nnx_codemod.analysis.values import Array, Shape
+from nnx_codemod.symbolic.geometry import Geometry
+from nnx_codemod.symbolic.symbols import NONE, Sym, Value, constant
+from nnx_codemod.symbolic.values import Array, Shape
 
 
-class NoTwin(Exception):
+class NoNnxForm(Exception):
     """The NNX layer cannot do what this use of the Linen layer does."""
 
 
@@ -27,6 +27,7 @@ class LayerCall:
     may_be_none: Callable[[Value], bool]
     #: Whether a build-time value is declared or used as a number.
     is_number: Callable[[Value], bool]
+    is_project_module: Callable[[Value], bool] = lambda value: False
     #: Whether it is a field whose default is 0.
     defaults_to_zero: Callable[[Value], bool] = lambda value: False
 
@@ -51,7 +52,7 @@ def is_given(value: Value | None) -> bool:
 class LayerRule:
     linen: str
     #: The NNX class, by its dotted name.
-    twin: str
+    nnx: str
     #: What to call an attribute that holds one.
     noun: str
     #: Linen's fields, in order.
@@ -79,7 +80,7 @@ class LayerRule:
     #: A call of a factory field lacks them, since the factory has them.
     other_precisions: Mapping[str, Sym] = field(default_factory=dict)
     #: A subclass of `twin`, for the inputs that it gets wrong; see `analysis.twin_choice`.
-    exact_twin: str | None = None
+    exact_nnx: str | None = None
     methods: tuple[str, ...] = ("__call__",)
     #: Fields that hold other layers, with the attribute that the NNX layer keeps them in.
     holds: Mapping[str, str] = field(default_factory=dict)

@@ -1,1 +1,0 @@
-"""Works out how each Linen class splits into a constructor and methods."""

@@ -1,5 +1,0 @@
-"""An abstract interpreter for the methods of one class.
-
-It follows sizes through the code, notes where layers are made and called, and writes every build-time statement into
-a program from which `__init__` is later sliced.
-"""

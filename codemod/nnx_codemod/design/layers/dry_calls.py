@@ -1,0 +1,84 @@
+"""The code by which a dry run calls a layer, once it is decided how that layer is built."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+
+from nnx_codemod.design.layers import call_edits
+from nnx_codemod.interpret.trace.frames import Argument, written_call
+from nnx_codemod.interpret.trace.sites import Site, Source, Use
+from nnx_codemod.symbolic.symbols import (
+    FALSE,
+    LOOSE,
+    NONE,
+    TRUE,
+    Library,
+    Sym,
+    Text,
+    Unknown,
+    call,
+    constant,
+    rewrite,
+    text,
+)
+from nnx_codemod.symbolic.values import as_size
+
+_WITH_ATTRIBUTES = Library("flax.nnx.with_attributes")
+#: What makes a copy of a module run as it did in Linen's `init`: no mapped axis is bound there, and no cache is filled.
+AS_IN_INIT: dict[str, dict[str, Sym]] = {
+    "axis_name": {"only": Library("flax.nnx.BatchNorm"), "axis_name": NONE},
+    "decode": {"only": Library("flax.nnx.MultiHeadAttention"), "decode": FALSE},
+    "initializing": {"initializing": TRUE},
+}
+
+
+def init_settings(site: Site) -> frozenset[str]:
+    """The keys of `AS_IN_INIT` that the layer, or one inside it, needs."""
+    if site.why_wrapped:
+        return frozenset()
+    summaries = site.target.summaries
+    own = (
+        name
+        for name in ("axis_name", "decode")
+        if site.target.rule and site.target.rule.flag and _is_set(site, name)
+    )
+    inner = [*(summary.init_settings for summary in summaries), *map(init_settings, site.held)]
+    return frozenset(own).union(*inner)
+
+
+def _is_set(site: Site, name: str) -> bool:
+    return name in site.values and constant(site.values[name]) not in (NONE, FALSE)
+
+
+def dry_call(site: Site, use: Use) -> Sym:
+    """The call as the method makes it, on a copy if the layer might change."""
+    assert use.dry_call is not None
+    real, arguments = site.original, use.dry_call.arguments
+    layer: Sym = use.dry_call.layer
+    if use.is_stacked:
+        layer = call(Library("jax.tree.map"), Text(("lambda rows: rows[0]",), LOOSE), layer)
+    elif real.why_wrapped or not site.target.rule or site.changes_when_called or site.target.rule.holds:
+        layer = call(Library("flax.nnx.clone"), layer)
+    for name in sorted(init_settings(real)):
+        layer = call(_WITH_ATTRIBUTES, layer, **AS_IN_INIT[name], raise_if_not_found=FALSE)
+    passed = {name: as_size(site.passable[name].value) for name in real.decision.call_fields}
+    if real.why_wrapped and passed:
+        layer, passed = call(text(layer, ".with_fields"), **passed), {}
+    if use.method != "__call__":
+        layer, passed = text(layer, f".{use.method}"), {}
+    edit = call_edits.edit_for(site, use)
+    if edit.replacement is not None and use.node:
+        given = (*arguments.positional, *arguments.keywords.values(), *site.passable.values())
+        codes: dict[ast.AST | None, Sym] = {each.node: as_size(each.value) for each in given}
+        codes[use.node.func] = layer
+        return rewrite(
+            edit.replacement,
+            lambda part: codes.get(part.node, Unknown()) if isinstance(part, Source) else None,
+        )
+    named, renamed = dict(edit.named), dict(edit.renamed)
+    keywords = {named[i]: given for i, given in enumerate(arguments.positional) if i in named}
+    keywords |= {renamed.get(name, name): given for name, given in arguments.keywords.items()}
+    keywords |= {name: Argument(code) for name, code in passed.items()}
+    positional = tuple(given for i, given in enumerate(arguments.positional) if i not in named)
+    return written_call(layer, replace(arguments, positional=positional, keywords=keywords)) or Unknown()

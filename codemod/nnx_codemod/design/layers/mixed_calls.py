@@ -1,0 +1,51 @@
+"""A call that is of a BatchNorm in one configuration, and of a layer without a flag in another."""
+
+from __future__ import annotations
+
+import ast
+
+from nnx_codemod.design.layers.call_edits import CallEdit, signature
+from nnx_codemod.interpret.trace.sites import Site, Source
+from nnx_codemod.project.nodes import descendants
+from nnx_codemod.symbolic.availability import is_call_time
+from nnx_codemod.symbolic.symbols import Cond, Const, Library, call, text
+from nnx_codemod.symbolic.values import code_of
+
+
+def common_edit(node: ast.Call, wishes: list[tuple[Site, CallEdit]]) -> CallEdit | None:
+    """One edit that serves all these layers, passing the flag to those of the class that takes it."""
+    flagged = [(site, edit) for site, edit in wishes if edit]
+    twins = {site.target.rule.nnx if site.target.rule else "" for site, _ in flagged}
+    if len(twins) != 1 or not (twin := twins.pop()) or len({signature(edit) for _, edit in flagged}) > 1:
+        return None
+    edit = flagged[0][1]
+    if edit != CallEdit(added=edit.added) or len(edit.added) != 1 or node.keywords or len(node.args) != 1:
+        return None
+    flags = [code_of(site.passable[edit.added[0][0]].value) for site, _ in flagged]
+    if all(flag is not None and not is_call_time(flag) for flag in flags):
+        return None  # it can stay with the constructor
+    for site, own in wishes:
+        may_be_twin = (
+            site.target.rule.nnx == twin
+            if site.target.rule
+            else not site.target.child or site.target.child.linen_layer
+        )
+        is_looked_up = node.func is site.at.anchor or not any(
+            isinstance(part, ast.Call) for part in descendants(node.func)
+        )
+        if (
+            site.why_wrapped
+            or site.target.factory
+            or site.target.lifts
+            or not is_looked_up
+            or (may_be_twin and not own)
+        ):
+            return None
+    (name, value), layer, given = edit.added[0], Source(node.func), Source(node.args[0])
+    test = call("isinstance", layer, Library(twin))
+    if isinstance(node.args[0], ast.Name):
+        return CallEdit(
+            replacement=Cond(test, call(layer, given, **{name: Source(value)}), call(layer, given))
+        )
+    options = Cond(test, text("{", Const(name), ": ", Source(value), "}"), text("{}"))
+    return CallEdit(replacement=call(layer, given, text("**", options)))

@@ -1,0 +1,1 @@
+"""What Linen did to fields and attributes that an NNX constructor has to do itself."""

@@ -1,0 +1,1 @@
+"""What keeps a class in Linen, as far as syntax shows."""

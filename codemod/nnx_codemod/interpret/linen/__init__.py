@@ -1,0 +1,1 @@
+"""Layers, variables and the rest of Linen's module API."""

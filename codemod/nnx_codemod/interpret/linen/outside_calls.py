@@ -1,0 +1,132 @@
+"""Whether code outside the class may reach its layers, and by which way."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from nnx_codemod.interpret.machine import Machine
+from nnx_codemod.interpret.trace.sites import Layer, Site, Use, Variable, Weight
+from nnx_codemod.project.file import FUNCTIONS, File
+from nnx_codemod.project.nodes import descendants
+from nnx_codemod.project.problems import Unsupported, reason
+from nnx_codemod.symbolic.values import Seq, holds
+
+
+def check_entries(m: Machine, other_entries: dict[str, ast.FunctionDef]) -> None:
+    """Only a call of `__call__` gives the adapter examples, so nothing else may lead to the layers."""
+    cls = m.cls
+    entries = {site.at.entry for site in m.sites} | {
+        use.entry for site in m.sites for use in site.usage.calls
+    }
+    outside = entries - {"setup", "__call__"}
+    layers = {
+        name.removeprefix("self.")
+        for name, value in m.attributes.items()
+        if holds(value, Layer, Weight, Variable)
+    }
+    frames = {frame.node for site in m.sites for frame in site.frames}
+    methods = {name for name, node in other_entries.items() if node in frames and name[0] != "_"}
+    outside |= {
+        name for name in layers | methods if _is_reached_from_outside(m, name, is_method=name in methods)
+    }
+    if outside:
+        message = f"`{min(outside)}` may be used without `__call__`, and then there are no example inputs"
+        raise Unsupported("unknown-size", message, cls.node, cls.file)
+
+
+def _is_reached_from_outside(m: Machine, name: str, *, is_method: bool) -> bool:
+    """By `method=`, through `bind`, or by a parent, which may be one that stays Linen."""
+    family = {cls.node for cls in m.flows.classes.family_of(m.cls)}
+    for file in m.flows.classes.files.values():
+        if is_method and "method" in file.text and re.search(rf"""["']{name}["']""", file.text):
+            return True
+        for node in file.mentions.get(name, ()):
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+                if any(held.node in family for held in m.flows.of(node.value, file)) or _may_be_bound(
+                    node.value, file
+                ):
+                    return True
+    return False
+
+
+def _may_be_bound(node: ast.expr, file: File) -> bool:
+    """Whether it starts at the result of `bind`, or at the module that a function given as `method=` gets."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    if not isinstance(node, ast.Name):
+        return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "bind"
+    for binding in file.scope_of(node).lookup(node.id):
+        function = binding.scope.node
+        if isinstance(binding.value, ast.Call) and _may_be_bound(binding.value, file):
+            return True
+        if isinstance(function, FUNCTIONS) and function.args.args[:1] == [binding.node] and node.id != "self":
+            uses = file.mentions.get(getattr(function, "name", ""), [function])
+            users = (file.parent(use) for use in uses)
+            if any(
+                getattr(user, "arg", "") == "method"
+                or isinstance(user, ast.Return | ast.Call)
+                and _applies(user, file)
+                for user in users
+            ):
+                return True
+    return False
+
+
+def _applies(user: ast.Return | ast.Call, file: File) -> bool:
+    if isinstance(user, ast.Return):
+        return "method=" in file.text
+    return getattr(user.func, "attr", "") in ("apply", "init", "init_with_output")
+
+
+def mark_unused(m: Machine) -> None:
+    for site in m.sites:
+        if site.kind == "layer" and _is_unused(m, site, site.usage.calls):
+            site.at.is_dead = True
+            message = f"`{site.ref.name}` is never used, so it had no weights and is not built"
+            m.notes[reason("unused-layer", message, site.at.anchor, site.at.anchor_frame.file)] = None
+
+
+def _is_unused(m: Machine, site: Site, uses: list[Use]) -> bool:
+    """Whether `setup` stores a layer that needs sizes in an attribute which nothing in the project reads."""
+    needs_sizes = (
+        site.target.rule.needs_sizes
+        if site.target.rule
+        else site.target.summary is not None and bool(site.target.summary.sizes)
+    )
+    is_alone = (
+        site.usage.holder is None
+        and not site.usage.escaped
+        and not holds(Seq(tuple(site.given.arguments.values)), Layer)
+    )
+    if (
+        uses
+        or not needs_sizes
+        or not is_alone
+        or not site.at.in_setup
+        or not site.ref.name.startswith("self.")
+    ):
+        return False
+    name, classes = site.ref.name.removeprefix("self."), m.flows.classes
+    family = {cls.node for member in classes.family_of(m.cls) for cls in member.mro}
+    if any(_may_look_up(call, file, name) for file in classes.files.values() for call in file.calls):
+        return False
+    for file in m.index.files(m.index.paths_mentioning([name])):
+        if re.search(rf"""["']{name}["']""", file.text):
+            return False
+        for node in file.mentions.get(name, ()):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                if ast.unparse(node.value) != "self" or not family.isdisjoint(file.ancestors(node)):
+                    return False
+    return True
+
+
+def _may_look_up(call: ast.Call, file: File, name: str) -> bool:
+    """Whether it is a `getattr` on some object, by a computed name that may be this one."""
+    if ast.unparse(call.func) != "getattr" or len(call.args) < 2 or isinstance(call.args[1], ast.Constant):
+        return False
+    owner, parts = call.args[0], descendants(call.args[1])
+    bindings = file.scope_of(owner).lookup(owner.id) if isinstance(owner, ast.Name) else []
+    pieces = [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+    is_imported = any(isinstance(binding.node, ast.alias) for binding in bindings)
+    return not is_imported and all(word in name for piece in pieces for word in re.split(r"{.*?}|%\w", piece))

@@ -1,0 +1,1 @@
+"""What the interpreter records, and what a parent knows of a child."""

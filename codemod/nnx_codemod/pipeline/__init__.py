@@ -1,0 +1,1 @@
+"""Runs the phases over a project, children first. The result is a `Conversion`."""

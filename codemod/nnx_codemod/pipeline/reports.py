@@ -1,0 +1,42 @@
+"""The report on one class, from its analysis."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nnx_codemod.discover.classes import ModuleClass
+from nnx_codemod.interpret.trace.input_facts import describe
+from nnx_codemod.pipeline.planner import Project
+from nnx_codemod.project.outcomes import ClassReport, Outcome, Reason
+
+
+def class_report(project: Project, cls: ModuleClass, family: list[ModuleClass]) -> ClassReport:
+    result = project.held_back.get(cls) or project.result(cls)
+    report = ClassReport(
+        cls.id,
+        cls.node.lineno,
+        cls.node.end_lineno or cls.node.lineno,
+        Outcome.WRAPPED,
+        children=frozenset(
+            child.id for child in project.children(cls) if child.framework == "linen" and child is not cls
+        ),
+        family=frozenset(member.id for member in {*family, *project.companions(cls)} if member is not cls),
+    )
+    if isinstance(result, Reason):
+        return replace(
+            report,
+            outcome=Outcome.SKIPPED if result.code == "skipped" else Outcome.WRAPPED,
+            reasons=(result,),
+        )
+    reasons = tuple(sorted({site.why_wrapped for site in result.wrapped if site.why_wrapped}))
+    return replace(
+        report,
+        outcome=Outcome.MIXED if reasons else Outcome.NATIVE,
+        reasons=reasons,
+        notes=tuple(sorted(result.notes)),
+        new_arguments=tuple(
+            (a.name, describe(next(iter(a.sources.values())))) for a in result.constructor.sizes.arguments
+        ),
+        uses_eval_shape=result.constructor.uses_eval_shape,
+        construction=result.construction,
+    )

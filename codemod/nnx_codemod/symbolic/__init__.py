@@ -1,0 +1,1 @@
+"""Sizes and values as symbolic expressions, and the program that computes them."""
