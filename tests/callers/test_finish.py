@@ -45,14 +45,16 @@ def models(project):
 
 def test_data_goes_with_the_blank_line_above_it(project):
     report = finish(project)
-    assert report["cleaned"] == ["Inner", "Outer", "Other"] and report["warnings"] and not report["ties"]
+    assert report["cleaned"] == ["Inner", "Outer", "Other"] and not report["ties"]
     expected = MODELS.lstrip("\n").replace('\n    linen_names = {"a": "Dense_#"}\n', "")
     expected = expected.replace('\n    linen_names = {"inner": "Inner_#"}\n    linen_sizes = {}\n', "")
     assert project.read("models.py") == expected.replace(
         "\n    def linen_names(self):\n        return {}\n", ""
     )
     again = finish(project)
-    assert not again["changed_files"] and not again["warnings"]
+    assert not again["changed_files"]
+    shelf = json.loads(project.read(".nnx-codemod/migration-data.json"))["classes"]
+    assert shelf["models.py:Inner"] == "linen_names = {'a': 'Dense_#'}"
 
 
 @pytest.mark.parametrize(
@@ -115,18 +117,31 @@ def test_functions_get_their_nnx_names_and_the_imports_go(project):
 
 
 def test_what_still_needs_linen_is_listed_and_left(project):
-    text = "import flax.linen as nn\nfrom nnx_runtime import GRUCell\n\nCELL = GRUCell\ny = nn.relu(nn.ConvLocal)\n"
+    text = "import flax.linen as nn\nfrom nnx_runtime import unboxed\n\nINIT = unboxed\ny = nn.relu(nn.ConvLocal)\n"
     project.write("old.py", text)
     project.write("exports.py", "from flax.linen import Dense\n")
     project.write("user.py", "from exports import Dense\n")
     ties = [(tie["path"], tie["line"], tie["name"]) for tie in finish(project)["ties"]]
     assert ties == [
         ("exports.py", 1, "flax.linen.Dense"),
-        ("old.py", 4, "nnx_runtime.GRUCell"),
+        ("old.py", 4, "nnx_runtime.unboxed"),
         ("old.py", 5, "flax.linen.ConvLocal"),
         ("old.py", 5, "flax.linen.relu"),
     ]
     assert project.read("old.py") == text
+    assert "old.py:4: uses `nnx_runtime.unboxed`\n  remedy: Give" in project.command("finish", ".").stdout
+
+
+def test_an_exact_layer_is_written_once(project):
+    for name in ("a.py", "b.py"):
+        project.write(
+            name, "from nnx_runtime import GRUCell\n\nprint(len(GRUCell.__mro__), GRUCell.__module__)\n"
+        )
+    assert not finish(project)["ties"]
+    assert [path.name for path in project.root.glob("*.py") if "class GRUCell" in path.read_text()] == [
+        "exact_layers.py"
+    ]
+    assert "exact_layers" in project.run("b.py").text and "BatchNorm" not in project.read("exact_layers.py")
 
 
 def test_check_writes_nothing_and_paths_limit_the_change(project):

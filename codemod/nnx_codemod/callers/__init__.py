@@ -1,1 +1,1 @@
-"""Rewrites the code that uses converted models, from `init`, `apply` and `TrainState` to plain NNX."""
+"""Rewrites training code as plain NNX. `rewrite.py` is the entry point."""

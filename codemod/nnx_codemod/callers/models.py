@@ -1,338 +1,373 @@
-"""Rules for the module itself: construction, `init`, `apply`, `bind` and `tabulate`."""
+"""What the training code has to know of a converted class and the classes that it builds."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
+from collections.abc import Iterator
+from functools import cached_property
 
-from nnx_codemod.callers import construction
-from nnx_codemod.callers.classes import makes_arrays
-from nnx_codemod.callers.code import MODEL, Code, Library, String, nnx
-from nnx_codemod.callers.code import call as call_of
-from nnx_codemod.callers.functions import unpacked_at_once
-from nnx_codemod.callers.lookup import keywords, literal
-from nnx_codemod.callers.tracer import Tracer
-from nnx_codemod.callers.values import (
-    PARAMS,
-    STATS,
-    Flow,
-    Instance,
-    Key,
-    Lost,
-    Module,
-    Part,
-    Plain,
-    Record,
-    Value,
-    flows,
-    is_lost,
-    parts,
-    tuple_of,
+from nnx_codemod.callers.program import Program, is_read, is_within, keywords, positional
+from nnx_codemod.project.file import defaults, parameters
+
+_PLAIN_LAYERS = (
+    "Linear LinearGeneral Conv ConvTranspose Einsum Embed LayerNorm RMSNorm GroupNorm InstanceNorm PReLU"
+)
+#: These hold only parameters, batch statistics and random streams.
+_SIMPLE = {
+    f"flax.nnx.{n}" for n in f"{_PLAIN_LAYERS} MultiHeadAttention BatchNorm Dropout Param LSTMCell".split()
+}
+_SIMPLE |= {"nnx_runtime.GRUCell", "nnx_runtime.GroupNorm"}
+_CONTAINERS = {f"flax.nnx.{name}" for name in ("List", "Dict", "Sequential", "data", "vmap")}
+_NO_ARRAYS = (
+    "flax.nnx jax.nn math functools.partial len int float bool str tuple list range zip enumerate min max sum"
+)
+_SIZE_KEYWORDS = ("features", "kernel_size", "shape", "num_embeddings")
+_JAX_TRANSFORMS = (
+    "checkpoint remat jit vmap grad lax.scan lax.cond lax.switch lax.while_loop lax.fori_loop lax.map"
 )
 
-_TABLE_OPTIONS = frozenset(
-    ["depth", "table_kwargs", "column_kwargs", "console_kwargs", "compute_flops", "compute_vjp_flops"]
-)
-_LINEN_OPTIONS = frozenset({"method", "mutable", "rngs", "capture_intermediates", "show_repeated"})
 
+class Model:
+    def __init__(self, program: Program, node: ast.ClassDef):
+        self.program, self.node, self.name = program, node, node.name
+        self.lineage = program.lineage(node)
+        functions = [s for cls in reversed(self.lineage) for s in cls.body if isinstance(s, ast.FunctionDef)]
+        self.methods = {function.name: function for function in functions}
+        self.constructor = self.methods.get("__init__")
+        self.parameters = (
+            {a.arg: a for a in parameters(self.constructor.args)[1:]} if self.constructor else {}
+        )
 
-def construct(t: Tracer, flow: Flow) -> Value:
-    if flow not in t.checked:
-        t.checked.add(flow)
-        construction.check_arguments(t, flow)
-    if flow in t.factories:
-        t.plan.replacements.put(flow.call, construction.factory(flow), [flow])
-    t.plan.erased.add(flow.call)
-    configuration = construction.configuration(t, flow)
-    return module_of(t, flow) if t.is_global(flow) else Module(flow, configuration)
-
-
-def module_of(t: Tracer, flow: Flow) -> Module:
-    """The module of a construction that runs just once."""
-    return Module(flow, (flow.call,))
-
-
-def transformed_method(t: Tracer, node: ast.Call, name: str) -> Value | None:
-    """`jax.jit(module.init)(...)` and `nn.tabulate(module, key)(...)`."""
-    outer = node.func
-    if not isinstance(outer, ast.Call) or not outer.args:
+    def data(self, name: str) -> ast.Assign | None:
+        """The statement that gives a piece of migration data. A class with its own constructor inherits none."""
+        for cls in self.lineage:
+            for statement in cls.body:
+                if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name:
+                    return statement
+            if self.constructor in cls.body:
+                break
         return None
-    first = outer.args[0]
-    if (
-        t.lookup.called(outer) == "jax.jit"
-        and isinstance(first, ast.Attribute)
-        and first.attr == "init"
-        and all((option or "").startswith("static_") for option in keywords(outer))
-    ):
-        module = t.evaluate(first.value)
-        if isinstance(module, Module) and not module.is_apply:
-            return _init(t, node, first.value, module)
-    if t.lookup.called(outer) == "flax.linen.tabulate" and isinstance(module := t.evaluate(first), Module):
-        whole = ast.Call(outer.func, [*outer.args[1:], *node.args], [*node.keywords, *outer.keywords])
-        return _tabulate(t, node, first, module, whole)
-    return None
 
-
-def method(t: Tracer, node: ast.Call, name: str, owner: Value) -> Value | None:
-    assert isinstance(node.func, ast.Attribute)
-    if isinstance(owner, Record) and owner.kind == "bound":
-        return _bound_call(t, node, name, owner)
-    if not isinstance(owner, Module) or owner.is_apply:
-        return None
-    if name in ("init", "init_with_output"):
-        return _init(t, node, node.func.value, owner, with_output=name != "init")
-    if name == "tabulate":
-        return _tabulate(t, node, node.func.value, owner, node)
-    if name == "bind" and len(node.args) == 1 and not node.keywords:
-        t.plan.erased.add(node)
-        variables = t.evaluate(node.args[0])
+    def table(self, name: str) -> dict[str, ast.expr]:
+        statement = self.data(name)
+        found = statement.value if statement else None
         return (
-            Record("bound", (("variables", variables),)) if _instance(t, node, owner, variables) else Lost()
+            {ast.literal_eval(k): v for k, v in zip(found.keys, found.values) if k}
+            if isinstance(found, ast.Dict)
+            else {}
         )
-    return None
 
+    @cached_property
+    def sizes(self) -> dict[str, dict[str, ast.expr]]:
+        """For each argument that the constructor gained: by method, how that method's arguments give it."""
+        call = self.methods.get("__call__")
+        names = [arg.arg for arg in parameters(call.args)[1:]] if call else []
+        texts: dict[str, str | tuple[str, ...]] = {}
+        if examples := self.data("linen_examples"):
+            texts = {
+                n: n if n in names else n.removeprefix("example_") for n in ast.literal_eval(examples.value)
+            }
+        elif sizes := self.data("linen_sizes"):
+            texts = ast.literal_eval(sizes.value)
+        elif self.constructor and self.parameters.get("in_features") in self.constructor.args.kwonlyargs:
+            is_starred = call and len(positional(call)) == 1 and call.args.vararg
+            texts = {"in_features": tuple(f"{n}{'[0]' * bool(is_starred)}.shape[-1]" for n in names[:1])}
+        found: dict[str, dict[str, ast.expr]] = {size: {} for size in texts}
+        for size, rules in texts.items():
+            for rule in [rules] if isinstance(rules, str) else rules:
+                method, colon, text = rule.partition(":")
+                method, text = (
+                    (method, text.strip()) if colon and method.isidentifier() else ("__call__", rule)
+                )
+                found[size].setdefault(method, ast.parse(text, mode="eval").body)
+        return found
 
-def call(t: Tracer, node: ast.Call, function: Value) -> Value | None:
-    if isinstance(function, Module) and function.is_apply:
-        return _apply(t, node, function)
-    if isinstance(function, Record) and function.kind == "bound":
-        return _bound_call(t, node, "__call__", function)
-    return None
+    def sizes_from(self, method: str) -> dict[str, ast.expr] | None:
+        """`None` unless the method's arguments give every size."""
+        rules = {size: by_method.get(method) for size, by_method in self.sizes.items()}
+        own = {arg.arg for arg in parameters(self.methods[method].args)} if method in self.methods else set()
+        for rule in rules.values():
+            names = {n.id for n in ast.walk(rule) if isinstance(n, ast.Name)} if rule else {""}
+            if names - {"prod", "len", "widths"} - (own - (self.parameters.keys() - self.sizes.keys())):
+                return None
+        return rules  # type: ignore[return-value]
 
+    @cached_property
+    def code(self) -> list[ast.AST]:
+        """Every node of this class, and of the classes and functions that it names, directly or not."""
+        found: list[ast.AST] = [self.node]
+        for holder in found:
+            named = (self.program.definition(node) for node in ast.walk(holder))
+            found += [node for node in dict.fromkeys(named) if node and node not in found]
+        return [node for holder in found for node in ast.walk(holder)]
 
-def field(t: Tracer, node: ast.Attribute, module: Module) -> Value:
-    instances = _visible_instances(t, module)
-    if not module.flow.model_class.stores(node.attr):
-        return t.block(module, node, "flow-escapes", "{} is neither a field nor a known use of a module")
-    if not instances:
-        return t.block(module, node, "flow-escapes", "{} is read where no model would have it")
-    t.plan.replacements.put(node, (t.holder(instances[0], MODEL, node), f".{node.attr}"), [module.flow])
-    return Plain(t.term("member", module.configuration, node.attr))
+    @cached_property
+    def family(self) -> list[Model]:
+        classes = [
+            n for n in self.code[1:] if isinstance(n, ast.ClassDef) and self.program.is_module_class(n)
+        ]
+        return [self, *(Model(self.program, cls) for cls in classes)]
 
+    def calls(self, *names: str) -> list[ast.Call]:
+        """The family's calls of these library functions, through `partial` too."""
+        found = [node for node in self.code if is_within(self.program.external(node), *names)]
+        return [call for node in found if (call := self.program.enclosing(node, ast.Call))]
 
-def _visible_instances(t: Tracer, module: Module) -> list[Instance]:
-    held = (
-        i
-        for frame in reversed(t.frames)
-        if t.encloses(frame.scope)
-        for i, role in frame.holders
-        if role == MODEL
-    )
-    return [i for i in held if i.configuration == module.configuration and (i, PARAMS) in t.memory.versions]
+    def having(self, *names: str) -> list[ast.Assign]:
+        return [data for model in self.family for name in names if (data := model.data(name))]
 
+    @cached_property
+    def streams(self) -> set[str]:
+        """The names of the random streams that the family draws from when it is called."""
+        calls = self.calls("flax.nnx.Dropout")
+        calls += [
+            c for c in self.calls("flax.nnx.MultiHeadAttention") if {"dropout_rate", "**"} & {*keywords(c)}
+        ]
+        names = [keywords(call).get("rng_collection", ast.Constant("dropout")) for call in calls]
+        forks = [n.value for n in self.code if isinstance(n, ast.Attribute) and n.attr == "fork"]
+        return {str(getattr(name, "value", "")) for name in names} | {getattr(n, "attr", "") for n in forks}
 
-def _split(
-    t: Tracer, node: ast.Call, call: ast.Call, module: Module, first: str, allowed: Collection[str]
-) -> tuple[ast.expr, str, ast.Call] | None:
-    """Linen's leading argument, the method that runs, and a call that holds just that method's arguments."""
-    options = keywords(call)
-    leading = call.args[0] if call.args else options.get(first)
-    if not leading or isinstance(leading, ast.Starred) or None in options:
-        t.block(module, node, "unsupported-form", "the arguments of {} are not written out")
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self.calls("flax.nnx.BatchNorm"))
+
+    @property
+    def decodes(self) -> bool:
+        options = [keywords(call).get("decode") for call in self.calls("flax.nnx.MultiHeadAttention")]
+        options += [n.value for n in self.code if isinstance(n, ast.keyword) and n.arg == "decode"]
+        return any(option and ast.unparse(option) != "False" for option in options)
+
+    @property
+    def has_own_state(self) -> bool:
+        """Whether a first call may change variables, other than batch norm's."""
+        kinds = ("BatchStat", "Cache", "Variable", "variable_type_from_name")
+        own = self.calls(*(f"flax.nnx.{kind}" for kind in kinds), "nnx_runtime.SpectralNorm")
+        custom = [n for n in self.code if isinstance(n, ast.Call) and self._is_variable_type(n.func)]
+        return bool(own or custom or self.having("linen_flags", "linen_state") or self.decodes)
+
+    def _is_variable_type(self, node: ast.expr) -> bool:
+        return self.program.called(self.program.only_value(node)) == "flax.nnx.variable_type_from_name"
+
+    @property
+    def starts_its_state(self) -> bool:
+        """Whether its constructor's dry run already makes the writes of Linen's `init`."""
+        nodes = ast.walk(self.constructor) if self.constructor and self.data("linen_examples") else ()
+        return any(getattr(node, "attr", "") == "set_value" for node in nodes)
+
+    def raw_transform(self) -> ast.Call | None:
+        """A JAX transform round a layer that draws or writes, which only works through the adapter."""
+        for call in self.calls(*(f"jax.{name}" for name in _JAX_TRANSFORMS.split())):
+            cls = self.program.enclosing(call, ast.ClassDef)
+            closures = [getattr(self.program.target(a), "node", a) for a in call.args]
+            used = {name for closure in closures for name in _own_attributes(closure)}
+            for name, value in Model(self.program, cls).assignments() if cls else ():
+                if name in used and self._draws_or_writes(value):
+                    return call
         return None
-    own = {"method", *allowed, *([] if call.args else [first])}
-    if unknown := options.keys() & _LINEN_OPTIONS - own:
-        t.block(module, node, "other-collections", f"{{}} passes `{unknown.pop()}`")
-        return None
-    name = _method_name(t, options.get("method"), module)
-    if not name or not module.flow.model_class.method(name):
-        t.block(
-            module,
-            options.get("method") or node,
-            "unsupported-form",
-            "{} does not name a method of the class",
+
+    def _draws_or_writes(self, value: ast.expr) -> bool:
+        children = [
+            Model(self.program, c)
+            for c in map(self.program.definition, ast.walk(value))
+            if isinstance(c, ast.ClassDef)
+        ]
+        words = {getattr(node, "attr", None) or getattr(node, "arg", None) for node in ast.walk(value)}
+        return bool(words & {"Dropout", "BatchNorm", "dropout_rate", "fork"}) or any(
+            c.streams or c.has_statistics for c in children
         )
-        return None
-    return leading, name, ast.Call(call.func, call.args[1:], [k for k in call.keywords if k.arg not in own])
 
+    def assignments(self) -> Iterator[tuple[str, ast.expr]]:
+        """What the constructor puts in each attribute, or adds to it."""
+        for node in ast.walk(self.constructor) if self.constructor else ():
+            match node:
+                case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                    yield from ((name, value) for name in _own_attributes(target))
+                case ast.Call(ast.Attribute(holder, "append"), [value]):
+                    yield from ((name, value) for name in _own_attributes(holder))
 
-def _method_name(t: Tracer, node: ast.expr | None, module: Module) -> str | None:
-    if not isinstance(node, ast.Attribute):
-        name = (literal(node) if node else None) or "__call__"
-        return name if isinstance(name, str) else None
-    owner = node.value
-    if isinstance(owner, ast.Call) and t.lookup.called(owner) == "nnx_runtime.NNXToLinen.of" and owner.args:
-        t.plan.class_uses.add(owner)
-        owner = owner.args[0]
-    model_class = module.flow.model_class
-    if t.lookup.definition(owner) is model_class.node:
-        return node.attr
-    other = t.evaluate(owner)
-    if isinstance(other, Module) and other.flow.model_class is model_class:
-        if other.flow is not module.flow:
-            t.plan.followers[other.flow] = module.flow
-        return node.attr
-    return None
+    def _origins(self, value: ast.expr) -> list[ast.AST]:
+        """The expression, and what the constructor gives to the local variables in it, other than as sizes."""
+        found: list[ast.AST] = [value]
+        for node in found:
+            if isinstance(node, ast.Call) and self._builds(node):
+                continue
+            children = (
+                []
+                if getattr(node, "attr", "") in ("shape", "ndim", "dtype", "out_features")
+                else [*ast.iter_child_nodes(node)]
+            )
+            for binding in self.program.bindings(node):
+                children += [binding.value or binding.node] if not isinstance(binding.node, ast.alias) else []
+                for use in binding.scope.uses(node.id):  # type: ignore[attr-defined]
+                    if getattr(parent := self.program.parent(use), "attr", "") == "append":
+                        children += getattr(self.program.parent(parent), "args", [])  # type: ignore[arg-type]
+            found += [
+                c for c in children if c not in found and not isinstance(c, ast.FunctionDef | ast.ClassDef)
+            ]
+        return found
 
-
-def _build(
-    t: Tracer, node: ast.Call, receiver: ast.expr, module: Module, key: ast.expr, name: str, inputs: ast.Call
-) -> tuple[list[Code], Code, list[Code]] | None:
-    t.plain(key)
-    construction.evaluate_inputs(t, inputs)
-    built = construction.constructor(t, module, receiver, inputs, key, name)
-    if not built:
-        t.block(
-            module, node, "constructor-arguments", "{} does not show every size that the constructor needs"
+    def _builds(self, call: ast.Call) -> bool:
+        cls = self.program.definition(call.func)
+        return (
+            self.program.called(call) in _SIMPLE
+            or isinstance(cls, ast.ClassDef)
+            and self.program.is_module_class(cls)
         )
-    return built
 
+    def _layers(self, value: ast.expr) -> list[ast.Call]:
+        calls = [node for node in self._origins(value) if isinstance(node, ast.Call)]
+        return [
+            c
+            for c in calls
+            if "rngs" in keywords(c)
+            and self.program.called(c) != "flax.nnx.Dropout"
+            or self.program.called(c) == "flax.nnx.Param"
+        ]
 
-def _init(
-    t: Tracer, node: ast.Call, receiver: ast.expr, module: Module, *, with_output: bool = False
-) -> Value:
-    split = _split(t, node, node, module, "rngs", ())
-    built = split and _build(t, node, receiver, module, *split)
-    if not split or not built:
-        return Lost()
-    flow, (first, constructor, examples) = module.flow, built
-    instance = t.instances.setdefault((flow, node, *(frame.call for frame in t.frames)), Instance(flow))
-    instance.configuration = module.configuration
-    for key in [key for key in t.memory.versions if key[0] is instance]:
-        t.memory.renew(*key)
-    model = t.create(instance, MODEL, node)
-    statements = [*first, (model, " = ", constructor)]
-    if flow.model_class.is_mixed:
-        statements.append(call_of(Library("nnx_runtime.lazy_init"), _method_of(model, split[1]), *examples))
-    t.plan.hoist(node, [flow], *statements)
-    t.plan.initialized.add(flow)
-    names = (PARAMS, STATS) if flow.model_class.has_statistics else (PARAMS,)
-    variables = Record("variables", tuple((name, t.memory.renew(instance, name)) for name in names))
-    if not with_output:
-        return variables
-    if flow.model_class.may_decode:
-        return t.block(module, node, "other-collections", "{} may allocate a decoding cache")
-    # `init` leaves the statistics as they start.
-    target = call_of(nnx("clone"), model) if flow.model_class.has_statistics else model
-    t.plan.replacements.put(node, call_of(_method_of(target, split[1]), *examples), [flow])
-    return unpacked_at_once(t, node, tuple_of(Plain(), variables))
+    @cached_property
+    def weighted(self) -> dict[str, list[ast.Call]]:
+        """The attributes that may hold weights, with what builds them."""
+        found: dict[str, list[ast.Call]] = {}
+        for name, value in self.assignments():
+            if layers := self._layers(value):
+                found.setdefault(name, []).extend(layers)
+        return found
 
-
-def _method_of(model: Code, name: str) -> Code:
-    return model if name == "__call__" else (model, f".{name}")
-
-
-def _tabulate(t: Tracer, node: ast.Call, receiver: ast.expr, module: Module, whole: ast.Call) -> Value:
-    flow = module.flow
-    if flow.model_class.is_mixed or flow.model_class.may_hold_arrays:
-        return t.block(module, node, "flow-escapes", "`nnx.tabulate` may fail on this model, for {}")
-    if any(makes_arrays(t.lookup, argument) for argument in flow.arguments):
-        return t.block(
-            module, node, "flow-escapes", "`nnx.tabulate` fails on a model that holds arrays, for {}"
+    @property
+    def is_simple(self) -> bool:
+        """Whether one graphdef serves every call, and `init` gave exactly the constructor's weights."""
+        special = "state on_use flags factories stacks jit intercepted fields".split()
+        has_stacked_state = self.having("linen_lifts") and (self.streams or self.has_statistics)
+        norms = self.calls("flax.nnx.BatchNorm")
+        is_optional = norms and all(self.conditions(call) for call in norms)
+        is_odd = self.having(*(f"linen_{n}" for n in special)) or self.has_own_state or self.is_partitioned
+        return (
+            not (is_odd or has_stacked_state or is_optional)
+            and self.runs_every_layer
+            and all(model._holds_no_constants() and not model._fixes_input_size() for model in self.family)
         )
-    if not (split := _split(t, node, whole, module, "rngs", _TABLE_OPTIONS)):
-        return Lost()
-    key, name, inputs = split
-    options: list[Code] = [keyword for keyword in whole.keywords if keyword.arg in _TABLE_OPTIONS]
-    for keyword in whole.keywords:
-        if keyword.arg in _TABLE_OPTIONS:
-            t.plain(keyword.value)
-    options += [("method=", String(name))] if name != "__call__" else []
-    if instances := _visible_instances(t, module):
-        t.plain(key)
-        t.drop(key, [flow])
-        construction.evaluate_inputs(t, inputs)
-        arguments: list[Code] = [t.holder(instances[0], MODEL, node), *inputs.args, *inputs.keywords]
-    elif built := _build(t, node, receiver, module, key, name, inputs):
-        if built[0]:
-            t.plan.hoist(node, [flow], *built[0])
-        arguments = [built[1], *built[2]]
-        t.plan.initialized.add(flow)
-    else:
-        return Lost()
-    t.plan.replacements.put(node, call_of(nnx("tabulate"), *arguments, *options), [flow])
-    return Plain()
+
+    @property
+    def is_partitioned(self) -> bool:
+        found = self.calls("flax.nnx.with_partitioning", "nnx_runtime.unboxed")
+        return bool(found) or any(getattr(node, "arg", "") == "out_sharding" for node in self.code)
+
+    def _holds_no_constants(self) -> bool:
+        given = defaults(self.constructor.args) if self.constructor else {}
+        for node in (node for _, value in self.assignments() for node in self._origins(value)):
+            if isinstance(node, ast.Call) and not self._builds(node):
+                name = self.program.called(node)
+                is_stream = getattr(node.func, "attr", "") in ("fork", "split") and "rngs" in ast.unparse(
+                    node.func
+                )
+                is_factory = isinstance(node.func, ast.Call) and self.program.called(node.func) in _CONTAINERS
+                is_layer = name.rpartition(".")[2][:1].isupper() and name not in _CONTAINERS
+                if not (is_stream or is_factory) and (is_layer or not is_within(name, *_NO_ARRAYS.split())):
+                    return False
+            elif isinstance(node, ast.arg) and node.arg != "rngs" and node.arg != "self":
+                annotation = ast.unparse(node.annotation).lower() if node.annotation else "any"
+                has_plain_default = isinstance(given.get(node.arg), ast.Attribute)  # a dtype or a function
+                if (
+                    any(word in annotation for word in ("any", "array", "module", "tensor"))
+                    and not has_plain_default
+                ):
+                    return False
+        own = [
+            s
+            for cls in self.lineage
+            for s in cls.body
+            if getattr(s, "name", "") in ("__init__", "__post_init__")
+        ]
+        return len(own) <= 1 and self.program.library_bases(self.node) == {"flax.nnx.Module"}
+
+    def _fixes_input_size(self) -> bool:
+        """Whether something other than a weight's shape, such as a stride, may depend on an input's length."""
+        widths = {
+            s
+            for s, rules in self.sizes.items()
+            if all(ast.unparse(r).endswith("shape[-1]") for r in rules.values())
+        }
+        free = {self.parameters.get(size) for size in self.sizes.keys() - widths}
+        options = [
+            value for name, value in self.assignments() if name != "out_features" and not self._layers(value)
+        ]
+        for call in (call for calls in self.weighted.values() for call in calls):
+            child = self.program.definition(call.func)
+            sizes = Model(self.program, child).sizes if isinstance(child, ast.ClassDef) else {}
+            options += [
+                v for k, v in keywords(call).items() if k not in sizes and not k.endswith(_SIZE_KEYWORDS)
+            ]
+            options += call.args[0 if child else 3 :]
+        found: list[ast.AST] = [node for option in options for node in ast.walk(option)]
+        for node in found:
+            for binding in self.program.bindings(node):
+                source = (
+                    binding.node if isinstance(binding.node, ast.arg) else self.program.parent(binding.node)
+                )
+                source = self.program.parent(source) if isinstance(source, ast.Tuple) else source
+                value = getattr(source, "value", None) or getattr(source, "iter", source)
+                if binding.scope.parent and not isinstance(value, ast.stmt):
+                    found += [inner for inner in ast.walk(value) if inner not in found]  # type: ignore[arg-type]
+        return not free.isdisjoint(found)
+
+    @cached_property
+    def runs_every_layer(self) -> bool:
+        """Linen has no weights for a layer that `init` does not reach."""
+        return all(model._runs_own_layers() for model in self.family)
+
+    def _runs_own_layers(self) -> bool:
+        run = [self.methods["__call__"]] if "__call__" in self.methods else []
+        reads: list[ast.Attribute] = []
+        for method in run:
+            for node in ast.walk(method):
+                if isinstance(node, ast.Attribute) and is_read(node) and ast.unparse(node.value) == "self":
+                    reads.append(node)
+                    if (
+                        node.attr in self.methods
+                        and self.methods[node.attr] not in run
+                        and not self.conditions(node)
+                    ):
+                        run.append(self.methods[node.attr])
+        for name, layers in self.weighted.items():
+            built_if = set.intersection(*map(self.conditions, layers))
+            is_child = any(self.program.definition(layer.func) for layer in layers)
+            whole = [
+                r
+                for r in reads
+                if r.attr == name and not (is_child and isinstance(self.program.parent(r), ast.Attribute))
+            ]
+            if not any(self.conditions(read) <= built_if and not self._picks_one(read) for read in whole):
+                return False
+        return True
+
+    def _picks_one(self, read: ast.Attribute) -> bool:
+        """Whether one item is taken by a key that the caller chooses, as with one head of several."""
+        parent, method = self.program.parent(read), self.program.enclosing(read, ast.FunctionDef)
+        names = ast.walk(parent.slice) if isinstance(parent, ast.Subscript) else ()
+        arguments = {arg.arg for arg in parameters(method.args)} if method else set()
+        return any(isinstance(node, ast.Name) and node.id in arguments for node in names)
+
+    def conditions(self, node: ast.AST) -> set[str]:
+        """The tests that decide whether a node runs, spelled alike in the constructor and in methods."""
+        file, child, found = self.program.file(node), node, set()
+        for outer in file.ancestors(node):
+            if isinstance(outer, ast.If | ast.IfExp) and child is not outer.test:
+                is_first = child is outer.body or isinstance(outer.body, list) and child in outer.body
+                found.add(f"{is_first} {ast.unparse(outer.test)}".replace("self.", ""))
+            elif isinstance(outer, ast.match_case | ast.While | ast.ExceptHandler):
+                found.add(str(id(outer)))
+            if isinstance(child, ast.stmt) and not isinstance(outer, ast.ClassDef | ast.Module):
+                block = file.block_of(child)
+                earlier = [s for s in block[: block.index(child)] if not isinstance(s, ast.FunctionDef)]
+                found |= {
+                    str(id(n))
+                    for s in earlier
+                    for n in ast.walk(s)
+                    if isinstance(n, ast.Return | ast.Break | ast.Continue)
+                }
+            child = outer
+        return found
 
 
-def _instance(t: Tracer, node: ast.AST, module: Module, variables: Value) -> Instance | None:
-    """The model whose variables these are, if the module describes that model."""
-    if is_lost(variables):
-        return None
-    params = (
-        variables.get(PARAMS) if isinstance(variables, Record) and variables.kind == "variables" else None
-    )
-    if not isinstance(params, Part):
-        code = "several-weight-sets" if flows(variables) or module.flow in t.plan.initialized else "no-init"
-        t.block(
-            tuple_of(module, variables), node, code, "{} is given weights that are not the result of `init`"
-        )
-        return None
-    return params.instance if describes(t, node, module, params.instance) else None
-
-
-def describes(t: Tracer, node: ast.AST, module: Module, instance: Instance) -> bool:
-    if module.flow is not instance.flow and module.flow.model_class is instance.flow.model_class:
-        t.plan.followers[module.flow] = instance.flow
-    if module.configuration != instance.configuration:
-        message = "the module in {} may differ from the one that initialised the weights"
-        t.block([module.flow, instance.flow], node, "several-configurations", message)
-    return module.configuration == instance.configuration
-
-
-def _apply(t: Tracer, node: ast.Call, module: Module) -> Value:
-    split = _split(t, node, node, module, "variables", ("mutable", "rngs"))
-    if not split:
-        return Lost()
-    source, name, inputs = split
-    variables = t.evaluate(source)
-    construction.evaluate_inputs(t, inputs)
-    options = keywords(node)
-    instance = _instance(t, node, module, variables)
-    if not instance:
-        return Lost()
-    t.check_current(variables, node)
-    draws = "rngs" in options and _use_keys(t, instance, options["rngs"])
-    mutable = literal(options.get("mutable"), ... if "mutable" in options else False)
-    collections = [mutable] if isinstance(mutable, str) else [] if mutable is False else mutable
-    if not isinstance(collections, list | tuple | set) or not set(collections) <= {STATS}:
-        return t.block(variables, options["mutable"], "other-collections", "{} is mutable")
-    updates = bool(collections) and instance.flow.model_class.has_statistics
-    if updates and not any(part.name == STATS for part in parts(variables)):
-        return t.block(variables, node, "several-weight-sets", "{} starts from new batch statistics")
-    parent = t.lookup.parent(node)
-    takes_output = mutable is not False and isinstance(parent, ast.Subscript) and literal(parent.slice) == 0
-    # A copy leaves the statistics alone, but it would also leave the random streams where they were.
-    on_copy = updates and not draws and (takes_output or _ignores_second(t, parent))
-    model: Code = t.holder(instance, MODEL, node, changes=draws or updates and not on_copy)
-    code = call_of(
-        _method_of(call_of(nnx("clone"), model) if on_copy else model, name), *inputs.args, *inputs.keywords
-    )
-    t.plan.replacements.put(parent if takes_output and parent else node, code, flows(variables))
-    changed = ((STATS, t.memory.renew(instance, STATS)),) if updates and not on_copy else ()
-    if mutable is False or takes_output:
-        return Plain()
-    return unpacked_at_once(t, node, tuple_of(Plain(), Record("variables", changed or (("", module),))))
-
-
-def _ignores_second(t: Tracer, statement: ast.AST | None) -> bool:
-    match statement:
-        case ast.Assign([ast.Tuple([_, ast.Name() as name])]):
-            variable = t.lookup.variable(name)
-            return bool(variable and not t.lookup.reads(variable))
-    return False
-
-
-def _use_keys(t: Tracer, instance: Instance, rngs: ast.expr) -> bool:
-    """Drops `rngs=`, which is right if each key is new: the model's own streams give new keys too."""
-    if literal(rngs) in (None, {}):
-        return False
-    sources = rngs.values if isinstance(rngs, ast.Dict) and all(rngs.keys) else [rngs]
-    terms = set()
-    for source in sources:
-        key = t.evaluate(source)
-        terms.add((instance, key.term if isinstance(key, Key) else t.as_plain(key, source).term))
-        t.drop(source, [instance.flow])
-    if terms & t.memory.used_keys:
-        t.block([instance.flow], rngs, "repeated-key", "{} may hold a key that the model was given before")
-    t.memory.used_keys |= terms
-    return True
-
-
-def _bound_call(t: Tracer, node: ast.Call, name: str, bound: Record) -> Value:
-    instance = parts(bound)[0].instance
-    if not instance.flow.model_class.method(name):
-        return t.block(bound, node, "flow-escapes", "{} is not a method of the class")
-    construction.evaluate_inputs(t, node)
-    t.check_current(bound, node)
-    t.plan.replacements.put(node.func, _method_of(t.holder(instance, MODEL, node), name), flows(bound))
-    return Plain()
+def _own_attributes(node: ast.AST) -> list[str]:
+    return [n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and ast.unparse(n.value) == "self"]

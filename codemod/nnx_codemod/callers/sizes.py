@@ -1,147 +1,109 @@
-"""Writes the constructor's new arguments in terms of the example input that `init` was given."""
+"""The code for a constructor's sizes, from the arguments of a call."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from nnx_codemod.callers.callables import Callables
-from nnx_codemod.callers.code import Code, Library, String, atom, call, joined
-from nnx_codemod.callers.lookup import keywords, literal
+from nnx_codemod.callers.editor import Editor
+from nnx_codemod.callers.models import Model
+from nnx_codemod.callers.program import Program, keywords, positional
+from nnx_codemod.project.file import defaults, parameters
 
-#: Functions that make an array of a given shape, with the position of that argument.
-_MAKERS = {
-    **{
-        f"{library}.{name}": 0
-        for library in ("jax.numpy", "numpy")
-        for name in ("ones", "zeros", "empty", "full")
-    },
-    **{f"jax.random.{name}": 1 for name in ("normal", "uniform", "randint")},
-    "jax.ShapeDtypeStruct": 0,
-}
-#: One of the user's expressions, the known dimensions of a shape, or new code.
-_Partial = ast.expr | list[ast.expr] | tuple[Code, ...] | str
+_FILLED = tuple(
+    f"{library}.{name}" for library in ("jax.numpy", "numpy") for name in ("zeros", "ones", "empty")
+)
 
 
-class UnknownSize(Exception):
-    pass
+class SizeCode:
+    """Writes the rules of `linen_sizes`. `given` holds a call's arguments; without it, names stay names."""
 
+    def __init__(self, program: Program, editor: Editor, given: Mapping[str, ast.expr] | None = None):
+        self.program, self.editor, self.given = program, editor, given
+        self.spelled: Callable[[str], str] = str
 
-class Sizes:
-    def __init__(self, callables: Callables, method: str, arguments: Mapping[str, ast.expr | str]):
-        """An argument is the user's expression, or the text that stands for it."""
-        self._callables = callables
-        self._method = method
-        self._arguments = arguments
-
-    def of(self, sources: tuple[str, ...]) -> Code:
-        for source in sources:
-            method, colon, expression = source.partition(": ")
-            if not colon or not method.isidentifier():
-                method, expression = "__call__", source
-            if method == self._method:
-                return _code(self._read(ast.parse(expression, mode="eval").body))
-        raise UnknownSize
-
-    def _read(self, path: ast.expr) -> _Partial:
-        match path:
-            case ast.Name(name) if name in self._arguments:
-                return self._arguments[name]
-            case ast.Compare(left, [ast.IsNot()]):
-                return self._is_given(self._read(left))
-            case ast.Attribute(owner) | ast.Subscript(owner) | ast.Call(_, [owner]):
-                value = self._read(owner)
-                if self._is_given(value) == "False":
-                    return "None"
-                if isinstance(value, ast.expr) and self._may_be_none(value):
-                    raise UnknownSize
-                if isinstance(path, ast.Attribute):
-                    return self._attribute(value, path.attr)
-                return _item(value, path) if isinstance(path, ast.Subscript) else _reduced(value, path)
-        raise UnknownSize
-
-    def _may_be_none(self, node: ast.expr) -> bool:
-        return any(literal(origin) is None for origin in self._callables.origins(node))
-
-    def _is_given(self, value: _Partial) -> _Partial:
-        if value == "None" or isinstance(value, ast.expr) and literal(value) is None:
-            return "False"
-        if not isinstance(value, ast.expr | str):
-            return "True"
-        is_array = isinstance(value, ast.expr) and self._callables.lookup.called(value) in _MAKERS
-        return "True" if is_array else (_atom(value), " is not None")
-
-    def _attribute(self, value: _Partial, name: str) -> _Partial:
-        if isinstance(value, ast.Call) and name in ("shape", "ndim"):
-            position = _MAKERS.get(self._callables.lookup.called(value), len(value.args))
-            shape = value.args[position] if position < len(value.args) else None
-            if self._callables.lookup.called(value) in _MAKERS:
-                shape = shape or keywords(value).get("shape")
-            if isinstance(shape, ast.Constant):
-                return [shape] if name == "shape" else "1"
-            if isinstance(shape, ast.Tuple | ast.List) and (name == "shape" or not _is_open(shape.elts)):
-                return list(shape.elts) if name == "shape" else str(len(shape.elts))
-            if (
-                shape
-                and name == "shape"
-                and all(isinstance(o, ast.Tuple) for o in self._callables.origins(shape))
+    def code(self, rule: ast.expr) -> str:
+        if (dimensions := self._dimensions(rule)) is not None:
+            return f"({', '.join(self.editor[d] for d in dimensions)}{',' * (len(dimensions) == 1)})"
+        match rule:
+            case ast.Name(name):
+                return self.spelled(name)
+            case ast.Subscript(holder, ast.UnaryOp() | ast.Constant() as index) if found := self._dimensions(
+                holder
             ):
-                return (atom(shape),)
-        return (_atom(value), f".{name}")
+                return self.editor[found[ast.literal_eval(index)]]
+            case ast.Subscript(holder, ast.Constant(str(key))):
+                return f"{self.code(holder)}[{self.editor.string(key)}]"
+            case ast.Subscript(holder, index):
+                return f"{self.code(holder)}[{ast.unparse(index)}]"
+            case ast.Attribute(holder, name):
+                return f"{self.code(holder)}.{name}"
+            case ast.Call(ast.Name("widths"), [arrays]):
+                return f"tuple(array.shape[-1] for array in {self.code(arrays)})"
+            case ast.Call(ast.Name(name), [argument]):
+                return f"{self.editor.spell('math.prod') if name == 'prod' else name}({self.code(argument)})"
+            case ast.Compare(left, [test]):
+                return f"{self.code(left)} {'is' if isinstance(test, ast.Is) else 'is not'} None"
+        raise AssertionError(ast.unparse(rule))
+
+    def _dimensions(self, rule: ast.expr) -> list[ast.expr] | None:
+        """The sizes in a shape or a slice of one, where the example is an array of a shape that is written out."""
+        match rule:
+            case ast.Subscript(holder, ast.Slice() as part) if (
+                found := self._dimensions(holder)
+            ) is not None:
+                return found[slice(*map(_constant, (part.lower, part.upper, part.step)))]
+            case ast.Attribute(ast.Name(name), "shape") if self.given:
+                example = self.given[name]
+                if (
+                    isinstance(example, ast.Call)
+                    and self.program.called(example) in _FILLED
+                    and is_pure(self.program, example)
+                ):
+                    shape = example.args[0] if example.args else keywords(example).get("shape")
+                    items = [shape] if isinstance(shape, ast.Constant) else getattr(shape, "elts", None)
+                    return None if items is None or any(isinstance(i, ast.Starred) for i in items) else items
+        return None
 
 
-def _item(value: _Partial, path: ast.Subscript) -> _Partial:
-    index = path.slice
-    key = literal(index)
-    if isinstance(index, ast.Slice):
-        key = slice(*(literal(bound, None) for bound in (index.lower, index.upper, index.step)))
-    if isinstance(value, ast.Dict) and key in (keys := [literal(k) for k in value.keys]) and ... not in keys:
-        return value.values[keys.index(key)]
-    items = (
-        value if isinstance(value, list) else value.elts if isinstance(value, ast.Tuple | ast.List) else None
+def _constant(bound: ast.expr | None) -> int | None:
+    return ast.literal_eval(bound) if bound else None
+
+
+def argument_of(rule: ast.expr) -> str:
+    return next(
+        n.id for n in ast.walk(rule) if isinstance(n, ast.Name) and n.id not in ("prod", "len", "widths")
     )
-    if (
-        items
-        and isinstance(key, int)
-        and -len(items) <= key < len(items)
-        and not _is_open(items[key:] if key < 0 else items[: key + 1])
-    ):
-        return items[key]
-    if isinstance(value, list) and isinstance(key, slice):
-        skips_known = (
-            key.stop is key.step is None and (key.start or 0) >= 0 and not _is_open(value[: key.start or 0])
-        )
-        if skips_known or not _is_open(value):
-            return value[key]
-    return (_atom(value), "[", String(key) if isinstance(key, str) else ast.unparse(index), "]")
 
 
-def _reduced(value: _Partial, path: ast.Call) -> _Partial:
-    is_known = isinstance(value, list) and not _is_open(value)
-    if ast.unparse(path.func) == "widths":
-        return ("tuple(array.shape[-1] for array in ", _atom(value), ")")
-    if ast.unparse(path.func) == "len":
-        items = value.elts if isinstance(value, ast.Tuple | ast.List) else value
-        return (
-            str(len(items))
-            if isinstance(items, list) and not _is_open(items)
-            else (call("len", _code(value)),)
-        )
-    if is_known and isinstance(value, list):
-        factors = [atom(size) if len(value) > 1 else size for size in value if literal(size) != 1]
-        return (joined(factors, " * ") or "1",)
-    return (call(Library("math.prod"), _code(value)),)
+def may_be_none(model: Model, method: str, size: str, rule: ast.expr) -> bool:
+    """Whether the size is read from an argument that a call may leave out."""
+    assert model.constructor
+    given = [
+        defaults(model.methods[method].args).get(argument_of(rule)),
+        defaults(model.constructor.args).get(size),
+    ]
+    is_optional = any(isinstance(d, ast.Constant) and d.value is None for d in given)
+    return is_optional and not isinstance(rule, ast.Name | ast.Compare)
 
 
-def _is_open(items: list[ast.expr]) -> bool:
-    return any(isinstance(item, ast.Starred) for item in items)
+def is_pure(program: Program, node: ast.AST) -> bool:
+    """Whether it may be evaluated at another time, or not at all."""
+    names = [program.called(call) for call in ast.walk(node) if isinstance(call, ast.Call)]
+    known = ("jax.", "numpy.", "math.", "len", "int", "float", "tuple", "list", "dict")
+    return all(name.startswith(known) and not name.startswith("numpy.random") for name in names)
 
 
-def _code(value: _Partial) -> Code:
-    if isinstance(value, list):
-        return ("(", joined([*value]), "," if len(value) == 1 else "", ")")
-    return value
-
-
-def _atom(value: _Partial) -> Code:
-    return atom(value) if isinstance(value, ast.expr) else _code(value)
+def sizes_method(editor: Editor, model: Model, method: str) -> str:
+    """A static method that takes another method's arguments, and returns the constructor's sizes."""
+    function, sizes, items = model.methods[method], SizeCode(model.program, editor), []
+    rules = model.sizes_from(method) or {}
+    for size, rule in rules.items():
+        guard = f"None if {argument_of(rule)} is None else " * may_be_none(model, method, size, rule)
+        items.append(f"{editor.string(size)}: {guard}{sizes.code(rule)}")
+    arguments = ast.parse(ast.unparse(function)).body[0].args  # type: ignore[attr-defined]
+    for parameter in parameters(arguments):
+        parameter.annotation = None
+    del (arguments.posonlyargs or arguments.args)[: len(positional(function)[:1])]
+    name = "input_sizes" if method == "__call__" else f"{method}_sizes"
+    return f"\n@staticmethod\ndef {name}({ast.unparse(arguments)}):\n    return {{{', '.join(items)}}}"

@@ -31,8 +31,8 @@ def command(
 ) -> None:
     """Rewrite init, apply and TrainState code as plain NNX, for the models that are constructed under PATH.
 
-    Each model is followed to all its uses, in any file of the project. If one of them is not understood, the
-    model stays on NNXToLinen and the report names that use. Seeds then give NNX's numbers, not Linen's.
+    A simple loop gets a model and an nnx.Optimizer. Any other program keeps its structure, and its weights
+    travel as plain dicts. The report names each use that stays on NNXToLinen. Seeds then give NNX's numbers, not Linen's.
     """
     from nnx_codemod.callers.report import CallersReport
     from nnx_codemod.callers.rewrite import classes_named, rewrite_callers
@@ -45,11 +45,13 @@ def command(
     sources = open_project(paths, delivery, root)
     chosen = {found for name in only for found in classes_named(sources, name)}
 
-    def is_chosen(model: ClassId, path: Path) -> bool:
+    def is_chosen(model: ClassId | None, path: Path) -> bool:
         is_target = sources.targets is None or path in sources.targets
         return is_target and not sources.protection(path) and (not only or model in chosen)
 
     rewrite = rewrite_callers(sources, is_chosen, sources.protection)
-    report = CallersReport(Places(sources), rewrite.flows)
-    status = conclude(sources, rewrite.texts, rewrite.errors, report, delivery, output_format)
+    report = CallersReport(Places(sources), rewrite.uses)
+    status = conclude(
+        sources, rewrite.texts, rewrite.modules, rewrite.errors, report, delivery, output_format
+    )
     click.get_current_context().exit(status)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,8 +12,9 @@ import click
 
 from nnx_codemod.cli.delivery import deliver, diff_of, exit_status, file_errors, print_diff, print_errors
 from nnx_codemod.cli.options import Delivery
-from nnx_codemod.project.disk import DiskSources
+from nnx_codemod.project.disk import Change, DiskSources
 from nnx_codemod.project.outcomes import FileError
+from nnx_codemod.project.sources import ProjectError
 from nnx_codemod.report import data, escape, github, sarif
 from nnx_codemod.report.findings import Finding, unreadable
 from nnx_codemod.report.run import Places, count
@@ -35,9 +37,29 @@ def check_format(delivery: Delivery, output_format: str) -> None:
         raise click.UsageError(f"--format {output_format} has no place for --diff; use --check.")
 
 
+def _create(files: Sequence[Change], base: Path, destination: Path) -> None:
+    """What lies above `base` goes to the top of `destination`."""
+    for file in files:
+        above = Path(os.path.commonpath([base, file.path]))
+        path = destination / file.path.relative_to(above)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".{path.name}.tmp")
+            draft.write_bytes(file.after)
+            draft.replace(path)
+        except OSError as error:
+            raise ProjectError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _patch(sources: DiskSources, change: Change) -> bytes:
+    patch = diff_of(sources, [change])
+    return patch if change.before else b"--- /dev/null\n" + patch.partition(b"\n")[2]
+
+
 def conclude(
     sources: DiskSources,
     texts: Mapping[Path, str],
+    created: Mapping[Path, str],
     errors: Sequence[FileError],
     report: Report,
     delivery: Delivery,
@@ -45,8 +67,17 @@ def conclude(
 ) -> int:
     """Returns the exit status."""
     errors = file_errors(sources, errors)
-    changes = deliver(sources, texts, delivery)
-    diff = diff_of(sources, changes) if delivery.diff else None
+    new = [
+        Change(p, p.read_bytes() if p.exists() else b"", text.encode()) for p, text in sorted(created.items())
+    ]
+    planned = sources.changes(texts)
+    if delivery.in_place:  # first, since they harm nothing if the rest fails
+        _create(new, sources.root, sources.root)
+    changes = [*deliver(sources, texts, delivery), *new]
+    if delivery.out:
+        folders = [p if p.is_dir() else p.parent for p in (*sources.layout.named, *(c.path for c in planned))]
+        _create(new, Path(os.path.commonpath(folders)), delivery.out)
+    diff = b"".join(_patch(sources, change) for change in changes) if delivery.diff else None
     places = Places(sources)
     print_errors(sources, errors)
 

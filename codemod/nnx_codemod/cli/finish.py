@@ -23,13 +23,13 @@ Examples:
 def command(paths: tuple[Path, ...], delivery: Delivery, output_format: str, root: Path | None) -> None:
     """Remove the migration data and imports under PATH that nothing needs any longer.
 
-    Convert your checkpoints first: without the data, those that Linen saved can no longer be loaded or
-    converted. The report lists what still ties the project to Linen or to nnx_runtime.
+    The data moves to .nnx-codemod/, where `checkpoint` and `verify` still find it. Layers that NNX lacks are
+    written into the project. The report lists what still ties it to Linen or to nnx_runtime, with remedies.
     """
     from nnx_codemod.cli.conclude import check_format, conclude
     from nnx_codemod.cli.delivery import open_project
     from nnx_codemod.finish.cleanup import finish
-    from nnx_codemod.finish.report import CHECKPOINTS, FinishReport
+    from nnx_codemod.finish.report import FinishReport
     from nnx_codemod.report.run import Places
 
     check_format(delivery, output_format)
@@ -38,8 +38,8 @@ def command(paths: tuple[Path, ...], delivery: Delivery, output_format: str, roo
         sources,
         lambda path: (sources.targets is None or path in sources.targets) and not sources.protection(path),
     )
-    if cleanup.ends_linen_checkpoints:
-        click.echo(f"warning: {CHECKPOINTS}", err=True)
     report = FinishReport(Places(sources), cleanup, is_written=delivery.writes)
-    status = conclude(sources, cleanup.texts, cleanup.errors, report, delivery, output_format)
+    status = conclude(
+        sources, cleanup.texts, cleanup.modules, cleanup.errors, report, delivery, output_format
+    )
     click.get_current_context().exit(status)

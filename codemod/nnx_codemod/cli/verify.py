@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -67,8 +68,26 @@ def verification_options(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-@click.command("verify")
-@click.argument("path", type=click.Path(exists=True, path_type=Path))
+class _VerifyCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """What follows `--` is a command, unless it is just the PATH."""
+        own, rest = (args[: args.index("--")], args[args.index("--") + 1 :]) if "--" in args else (args, [])
+        if len(rest) == 1 and (
+            Path(rest[0]).is_dir() or rest[0].endswith(".py") and not os.access(rest[0], os.X_OK)
+        ):
+            own, rest = args, []
+        ctx.meta["training"] = rest
+        return super().parse_args(ctx, own)
+
+
+@click.command(
+    "verify",
+    cls=_VerifyCommand,
+    epilog="\b\nExamples:\n  nnx-codemod verify models --against main\n  nnx-codemod verify --against main -- python train.py --steps 5",
+)
+@click.argument(
+    "path", default=".", metavar="[PATH] [-- COMMAND...]", type=click.Path(exists=True, path_type=Path)
+)
 @click.option(
     "--against", required=True, metavar="REV_OR_DIR", help="The Linen original: a folder or a git revision."
 )
@@ -81,6 +100,13 @@ def verification_options(function: Callable[..., Any]) -> Callable[..., Any]:
 @click.option(
     "--process-id", type=click.IntRange(min=0), metavar="I", help="With --coordinator: which this is."
 )
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1),
+    default=1e-3,
+    show_default=True,
+    help="With a COMMAND: the relative error to allow.",
+)
 @format_option("text", "json", "markdown")
 @root_option
 def command(
@@ -91,15 +117,21 @@ def command(
     coordinator: str | None,
     num_processes: int | None,
     process_id: int | None,
+    tolerance: float,
     output_format: str,
     root: Path | None,
     **limits: Any,
 ) -> None:
     """Compare the NNX classes under PATH, as they are now, with their Linen originals.
 
-    This imports and runs both versions, in a subprocess. Exit status: 0 nothing failed; 1 a class failed, or
-    is unverified under --strict; 2 an error.
+    With a COMMAND, run that short training run on both versions instead, from the same weights and draws, and
+    report the first step whose loss or updated weights differ.
+
+    This imports and runs both versions, in a subprocess. Exit status: 0 nothing failed; 1 a class or a step
+    failed, or a class is unverified under --strict; 2 an error.
     """
+    if training := click.get_current_context().meta["training"]:
+        _verify_training(training, path, against, root, tolerance, output_format)
     from nnx_codemod.cli.progress import progress_bar
     from nnx_codemod.report.run import Places
     from nnx_codemod.verify.baseline import converted_classes
@@ -130,6 +162,20 @@ def command(
     else:
         click.echo(report.markdown() if output_format == "markdown" else report.text())
     click.get_current_context().exit(int(report.failed))
+
+
+def _verify_training(
+    training: list[str], path: Path, against: str, root: Path | None, tolerance: float, output_format: str
+) -> NoReturn:
+    from nnx_codemod.report.escape import plain
+    from nnx_codemod.verify.training.compare import compare_training
+
+    with _versions(path, against, root) as (sources, original):
+        found = compare_training(training, sources.root, original.root, tolerance)
+    verdict = f"Step {found.step} differs: {found.difference}." if found.step else "Losses and weights agree."
+    text = plain(f"{verdict} The original took {found.steps} steps.")
+    click.echo(json.dumps(vars(found), indent=2) if output_format == "json" else text)
+    click.get_current_context().exit(int(bool(found.step)))
 
 
 def _hosts(distributed: bool, coordinator: str | None, count: int | None, index: int | None) -> Hosts | None:

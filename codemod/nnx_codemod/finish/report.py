@@ -6,20 +6,19 @@ from typing import Any
 
 from nnx_codemod.callers.report import place_entry
 from nnx_codemod.finish.cleanup import Cleanup
+from nnx_codemod.finish.shelf import SHELF
 from nnx_codemod.report import escape
 from nnx_codemod.report.findings import Finding
 from nnx_codemod.report.run import Places, count
 
-CHECKPOINTS = (
-    "convert the checkpoints that Linen saved first, with `nnx-codemod checkpoint`. Without the migration "
-    "data they can be neither loaded nor converted."
-)
+_SHELVED = f"The migration data moves to {SHELF}, where `checkpoint` and `verify` find it."
 
 
 class FinishReport:
     def __init__(self, places: Places, cleanup: Cleanup, *, is_written: bool):
         self.places = places
         self.cleanup = cleanup
+        self.notes = [_SHELVED] if cleanup.cleaned else []
         self.ties = cleanup.ties_after if is_written else cleanup.ties_before
 
     def summary(self) -> str:
@@ -31,24 +30,33 @@ class FinishReport:
         )
 
     def text(self) -> list[str]:
-        return [escape.plain(f"{self.places.at(tie.path, tie.line)}: {tie.message}") for tie in self.ties]
+        ties = [
+            (f"{self.places.at(t.path, t.line)}: {t.message}", f"  remedy: {t.remedy}") for t in self.ties
+        ]
+        return [*(escape.plain(line) for lines in ties for line in lines), *self.notes]
 
     def markdown(self) -> list[str]:
         rows = [
-            [escape.markdown_code(str(self.places.at(t.path, t.line))), escape.markdown(t.message)]
+            [escape.markdown_code(str(self.places.at(t.path, t.line))), escape.markdown(t.message), t.remedy]
             for t in self.ties
         ]
-        warning = [f"Before this is merged, {CHECKPOINTS}", ""] if self.cleanup.ends_linen_checkpoints else []
-        return [*warning, escape.markdown_table(["Place", "Tie"], rows)] if rows else warning
+        return (
+            [escape.markdown_table(["Place", "Tie", "Remedy"], rows), "", *self.notes] if rows else self.notes
+        )
 
     def json(self) -> dict[str, Any]:
         return {
-            "cleaned": self.cleanup.cleaned,
+            "cleaned": [key.rpartition(":")[2] for key in self.cleanup.cleaned],
             "ties": [
-                {"name": tie.name, **place_entry(self.places, tie.path, tie.line), "message": tie.message}
+                {
+                    "name": tie.name,
+                    **place_entry(self.places, tie.path, tie.line),
+                    "message": tie.message,
+                    "remedy": tie.remedy,
+                }
                 for tie in self.ties
             ],
-            "warnings": [CHECKPOINTS] if self.cleanup.ends_linen_checkpoints else [],
+            "warnings": [],
         }
 
     def findings(self) -> list[Finding]:
@@ -60,5 +68,8 @@ class FinishReport:
         title = "A tie to Linen or nnx_runtime"
         return [
             *changed,
-            *(Finding(t.path, t.line, "note", "linen-tie", title, t.message) for t in self.ties),
+            *(
+                Finding(t.path, t.line, "note", "linen-tie", title, f"{t.message}\n{t.remedy}")
+                for t in self.ties
+            ),
         ]

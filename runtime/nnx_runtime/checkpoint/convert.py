@@ -39,19 +39,23 @@ def open_source(path: Path) -> Source:
 def convert(
     source: Source, destination: Path, model: Model, layout: str, advance: Advance = lambda size: None
 ) -> Summary:
-    converted, notes = [], list(source.notes)
+    converted, notes, done = [], list(source.notes), []
     for snapshot in source.snapshots:
         record = source.record_path(snapshot, source.path)
         recorded = None
         if layout == "linen" and record.exists() and not (recorded := _as_recorded(model, snapshot, record)):
             notes.append(f"{record} describes another tree, and was ignored")
         result, remarks = recorded or _renamed(model, snapshot, layout)
+        if result is snapshot:  # a run that went on after the switch holds steps of both layouts
+            done.append(snapshot)
         converted.append(result)
         notes += remarks
+    if done and len(done) == len(converted):
+        raise CheckpointError(f"{done[0].path}: is in the {layout} layout already")
     with staged(destination) as draft:
         source.write(draft, converted, advance)
         for old, new in zip(source.snapshots, converted):
-            if layout == "nnx":
+            if layout == "nnx" and new is not old:
                 write_record(source.record_path(old, draft), old, new.tree)
     return Summary(sum(len(values(snapshot.tree)) for snapshot in converted), list(dict.fromkeys(notes)))
 
@@ -67,7 +71,7 @@ def _renamed(model: Model, snapshot: Snapshot, layout: str) -> tuple[Snapshot, l
             check_nothing_stays_random(model, list(conversion.roots))
     except CheckpointError as error:
         if values(snapshot.tree) and _attempt(backward, model, snapshot):
-            raise CheckpointError(f"{snapshot.path}: is in the {layout} layout already") from error
+            return snapshot, [f"{snapshot.path} is in the {layout} layout already, and was copied"]
         raise CheckpointError(f"{snapshot.path}: {error}") from error
     return replace(snapshot, tree=conversion.tree), conversion.notes
 

@@ -7,12 +7,14 @@ import inspect
 import traceback
 from collections.abc import Callable, Collection
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from flax import nnx
 
 from nnx_runtime.checkpoint.model import Model
+from nnx_runtime.checkpoint.shelf import restore_migration_data
 from nnx_runtime.checkpoint.tree import CheckpointError
 
 
@@ -53,6 +55,7 @@ def build_model(function: Callable[..., Any], reference: str, without: Collectio
         # Annotated variables would otherwise need the mesh of the training run.
         with nnx.use_eager_sharding(False), mock.patch.object(nnx.RngStream, "__call__", _same_key):
             model, optimizer = nnx.eval_shape(build, graph=True)
+        restore_migration_data(Path.cwd())
         return Model.of(model, optimizer, without)
     except CheckpointError:
         raise

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.linen.dtypes import canonicalize_dtype
+from flax.nnx.nn.dtypes import canonicalize_dtype
 
 
 def keep_dtypes(arrays: Any, **_: Any) -> Any:

@@ -33,21 +33,29 @@ def _weights(layer: nnx.Module) -> Iterator[tuple[str, places.Path, nnx.Variable
             yield "/".join(place.linen_path), place.path, place.variable
 
 
+def _follow(layer: nnx.Module, path: places.Path) -> Any:
+    return places.follow(layer, path)
+
+
+def _starts_later(rngs: nnx.Rngs) -> bool:
+    """Through the adapter, it is the call in `init` that normalises the first weights."""
+    return isinstance(rngs, LinenRngs)
+
+
 class _Reparameterized(nnx.Module):
     """Linen's `init` stores the normalised weights. After that, calls leave them alone."""
 
     layer_instance: Any
-    paths: tuple[tuple[str, places.Path], ...]
+    paths: tuple[tuple[str, tuple], ...]
     initializing = False
 
     def _start(self, normalize: Callable[[str, jax.Array], jax.Array], rngs: nnx.Rngs) -> None:
-        # Through the adapter, it is the call in `init` that does this.
-        if not isinstance(rngs, LinenRngs):
+        if not _starts_later(rngs):
             for variable, value in self._normalized(normalize):
                 variable.set_value(value)
 
     def _normalized(self, normalize: Callable[[str, jax.Array], jax.Array]) -> list[tuple[Any, jax.Array]]:
-        variables = [(name, places.follow(self.layer_instance, path)) for name, path in self.paths]
+        variables = [(name, _follow(self.layer_instance, path)) for name, path in self.paths]
         return [
             (variable, normalize(name, jnp.asarray(variable.get_value()))) for name, variable in variables
         ]
@@ -112,7 +120,7 @@ class WeightNorm(_Reparameterized):
         return jnp.asarray(result, dtypes.canonicalize_dtype(*operands, dtype=self.dtype))
 
     @staticmethod
-    def linen_variable_name(within: places.Path) -> str:
+    def linen_variable_name(within: tuple) -> str:
         return f"{within[1]}/scale"
 
     linen_flags = {"initializing": "is_initializing()"}
@@ -168,7 +176,7 @@ class SpectralNorm(_Reparameterized):
         return jnp.asarray(result, dtypes.canonicalize_dtype(weight, u, v, sigma, dtype=self.dtype))
 
     @staticmethod
-    def linen_variable_name(within: places.Path) -> str:
+    def linen_variable_name(within: tuple) -> str:
         return f"{within[1]}/{within[0]}"
 
     linen_flags = {"initializing": "is_initializing()"}

@@ -20,6 +20,7 @@ from nnx_codemod.verify.worker.numerics import Arrays, Mismatch, Results, check_
 from nnx_codemod.verify.worker.original import Original, ones
 from nnx_codemod.verify.worker.worlds import Version
 from nnx_runtime import NNXToLinen, boxes, lazy_init, sharding
+from nnx_runtime.checkpoint.shelf import restore_migration_data
 from nnx_runtime.migration_data import migration_data
 from nnx_runtime.paths import Layout, show, state_paths
 from nnx_runtime.weights import WeightMismatchError, load_linen_variables, to_linen_variables
@@ -34,6 +35,7 @@ class Converted:
         with self.world.active():
             enclosing = Decoder(self.world, original.world).named(self.case.enclosing)
             self.cls = self.world.find(self.case.file, self.case.name, enclosing)
+            restore_migration_data(version.tree.root)
             if not (isinstance(self.cls, type) and issubclass(self.cls, nnx.Module)):
                 raise Unusable(f"{self.case.name} is not an NNX module")
             if not hasattr(self.cls, self.case.method):
