@@ -2,8 +2,8 @@
 
 import pytest
 
-from nnx_codemod.emit import project as analysis
-from nnx_codemod.emit import project as emit
+from nnx_codemod import project as analysis
+from nnx_codemod import project as emit
 from nnx_codemod.report.codes import CODES
 from tests.compiler.case import CASES, Case
 from tests.compiler.harness import assert_computes_the_same, converted

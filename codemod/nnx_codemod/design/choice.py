@@ -71,6 +71,7 @@ def _frozen(draft: Draft) -> ClassPlan:
         entries=len(trace.results),
         rewrites=trace.edits.rewrites,
         call_edits=draft.call_edits,
+        take_self=trace.edits.take_self,
         custom_gradients=trace.lifts.custom_gradients,
         layer_fields=tuple(trace.edits.layer_fields),
         weight_reads=trace.variables.reads,

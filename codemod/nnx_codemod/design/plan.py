@@ -51,6 +51,7 @@ class MethodPlan:
     entries: int
     rewrites: Mapping[ast.AST, tuple[Sym, File]]
     call_edits: Mapping[ast.Call, tuple[CallEdit, File]]
+    take_self: Mapping[ast.FunctionDef | ast.Lambda, File]
     custom_gradients: Mapping[ast.Call, CustomGradient]
     #: Reads of a child's field, and what each read of `self.name` may find where that holds weights.
     layer_fields: Sequence[tuple[ast.Attribute, File, Site, str]]

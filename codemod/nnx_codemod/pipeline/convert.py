@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nnx_codemod.design.edits.edits import Edits
+from nnx_codemod.design.edits.whole_project import Failures, edit_project, name_output_sizes
 from nnx_codemod.design.plan import ClassPlan
 from nnx_codemod.discover.catalog import Catalog, discover
 from nnx_codemod.discover.classes import ModuleClass
-from nnx_codemod.emit.formatting import Formatter
-from nnx_codemod.emit.project import name_exports, write_project
+from nnx_codemod.interpret.trace.summary import OutputSize
 from nnx_codemod.pipeline.parallel import in_processes, shares
-from nnx_codemod.pipeline.planner import Project
+from nnx_codemod.pipeline.planner import Planner
 from nnx_codemod.pipeline.reports import class_report
-from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Index
 from nnx_codemod.project.outcomes import ClassId, Conversion, Observed, Reason
-from nnx_codemod.project.problems import reason
+from nnx_codemod.project.problems import Unsupported, internal_error, reason
 from nnx_codemod.project.sources import Sources
+from nnx_codemod.project.syntax import MAX_DEPTH
+from nnx_codemod.rewrite.rewrite import rewritten
+
+_FRAMES_PER_LEVEL = 12
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Options:
 
 def convert(sources: Sources, options: Options) -> Conversion:
     """Compute the conversion of a project. Writes nothing and runs none of its code."""
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), MAX_DEPTH * _FRAMES_PER_LEVEL))
     with _without_garbage_collection():
         catalog = discover(Index(sources), options.targets)
         classes, flows = catalog.classes, catalog.flows
@@ -49,7 +55,7 @@ def convert(sources: Sources, options: Options) -> Conversion:
         held_back = _held_back(catalog, options)
 
         def work(part: list[ModuleClass]) -> Conversion:
-            return _convert(Project(catalog, options.observed, held_back), part, options)
+            return _convert(Planner(catalog, options.observed, held_back), part, options)
 
         parts = shares(flows, options.jobs)
         return (len(parts) > 1 and in_processes(work, parts)) or work(classes.linen)
@@ -78,51 +84,76 @@ def _held_back(catalog: Catalog, options: Options) -> dict[ModuleClass, Reason]:
     return held_back
 
 
-def _convert(project: Project, classes: list[ModuleClass], options: Options) -> Conversion:
-    # First as if all were converted, so that a class comes out the same in whichever step it goes.
-    name_exports([plan for family in _settle(project, classes, options) for plan in family])
-    groups = project.families(with_interfaces=True)
-    selected = {
-        member
+def _convert(planner: Planner, classes: list[ModuleClass], options: Options) -> Conversion:
+    """The compiler's one loop. A round that learns something, or has to hold a class back, is followed by another."""
+    size_attributes: dict[OutputSize, str] = {}
+    steps: dict[ModuleClass, list[ModuleClass]] = {}
+    while True:
+        candidates = [cls for cls in classes if cls not in planner.held_back]
+        for done, cls in enumerate(candidates, 1):
+            planner.result(cls)
+            options.progress(done, len(candidates))
+        if planner.learn(candidates):
+            continue
+        families, failures = _families(planner, candidates)
+        if not failures:
+            size_attributes = name_output_sizes(
+                [plan for family in families for plan in family], size_attributes
+            )
+            # Only now is the choice narrowed, so that a class comes out the same in whichever step it goes.
+            steps = steps or _selected(planner, classes, options)
+            if left_out := [cls for cls in candidates if cls not in steps]:
+                planner.hold_back(dict.fromkeys(left_out))
+                continue
+            edits, failures = edit_project(planner.classes, families, size_attributes)
+        if not failures:
+            texts, failures = _rewrite(edits, planner.classes.index)
+        if not failures:
+            reports = [class_report(planner, cls, steps[cls]) for cls in classes if cls in steps]
+            return Conversion(texts, reports, planner.classes.index.errors)
+        planner.hold_back(failures)
+
+
+def _families(planner: Planner, candidates: list[ModuleClass]) -> tuple[list[list[ClassPlan]], Failures]:
+    """Those that can be converted. Where one class cannot, those that share code with it stay too."""
+    families, stuck = planner.families(), {}
+    plans = {cls: plan for cls in candidates if isinstance(plan := planner.result(cls), ClassPlan)}
+    for cls in plans:
+        related = (*families[cls], *cls.lineage)
+        if failed := [c for c in related if c in planner.held_back or isinstance(planner.result(c), Reason)]:
+            message = f"it shares code with `{failed[0].name}`, which stays Linen"
+            stuck[cls] = reason("family", message, cls.node, cls.file)
+    return (
+        []
+        if stuck
+        else [[plans[member] for member in families[cls]] for cls in plans if families[cls][0] is cls]
+    ), stuck
+
+
+def _selected(
+    planner: Planner, classes: list[ModuleClass], options: Options
+) -> dict[ModuleClass, list[ModuleClass]]:
+    """The classes that were asked for and those that belong in the same step, each with its group."""
+    groups = planner.families(with_interfaces=True)
+    return {
+        member: groups[cls]
         for cls in classes
         if options.targets is None or cls.file.path in options.targets
         if options.only is None or cls.id in options.only
         for member in groups[cls]
     }
-    for cls in classes:
-        if cls not in selected:
-            project.hold_back(cls, None)
-    formatters: dict[File, Formatter] = {}
-    while True:
-        families = _settle(project, classes, options)
-        name_exports([plan for family in families for plan in family])
-        texts, failures = write_project(project, families, formatters)
-        if not failures:
-            reports = [class_report(project, cls, groups[cls]) for cls in classes if cls in selected]
-            return Conversion(texts, reports, project.classes.index.errors)
-        for cls, why in failures.items():
-            project.hold_back(cls, why)
 
 
-def _settle(project: Project, classes: list[ModuleClass], options: Options) -> list[list[ClassPlan]]:
-    """The families that can be converted. Where one class cannot, those that share code with it stay too."""
-    while True:
-        candidates = [cls for cls in classes if cls not in project.held_back]
-        project.analyse(candidates, options.progress)
-        families = project.families()
-        stuck = {}
-        for cls in candidates:
-            related = (*families[cls], *cls.lineage)
-            failed = [c for c in related if c in project.held_back or isinstance(project.result(c), Reason)]
-            if failed and cls not in failed:
-                message = f"it shares code with `{failed[0].name}`, which stays Linen"
-                stuck[cls] = reason("family", message, cls.node, cls.file)
-        if not stuck:
-            results = {
-                cls: result for cls in candidates if isinstance(result := project.result(cls), ClassPlan)
-            }
-            return [
-                [results[member] for member in families[cls]] for cls in results if families[cls][0] is cls
-            ]
-        for cls, why in stuck.items():
-            project.hold_back(cls, why)
+def _rewrite(edits: Mapping[Edits, list[ModuleClass]], index: Index) -> tuple[dict[Path, str], Failures]:
+    texts: dict[Path, str] = {}
+    failures: Failures = {}
+    for each, causes in edits.items():
+        try:
+            if (code := rewritten(each, index)) != each.file.text:
+                texts[each.file.path] = code
+        except Unsupported as problem:
+            failures |= dict.fromkeys(causes, problem.reason)
+        except Exception as error:  # our bug must cost the classes of one file, not the run
+            suspects = [cls for cls in causes if cls.name == getattr(error, "class_name", "")] or causes
+            failures |= {cls: internal_error(error, cls.node, cls.file) for cls in suspects}
+    return texts, failures

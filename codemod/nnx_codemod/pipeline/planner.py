@@ -1,4 +1,4 @@
-"""Analyses all classes of a project, each once its children are known, until nothing changes any more.
+"""Plans each class once its children are known, and remembers the plans.
 
 Most facts flow from child to parent, as summaries. Some flow the other way and cause a class to be analysed again,
 such as fields that parents only know at call time, or that a parent has no example inputs to give.
@@ -7,9 +7,8 @@ such as fields that parents only know at call time, or that a parent has no exam
 from __future__ import annotations
 
 import ast
-import traceback
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from nnx_codemod.design.choice import plan_class
 from nnx_codemod.design.converted import summarise_converted, summarise_linen
@@ -22,20 +21,14 @@ from nnx_codemod.interpret.trace.summary import Factory, Summary
 from nnx_codemod.interpret.trace.unit_widths import UnitWidths
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.project.outcomes import ClassId, Observed, Reason
-from nnx_codemod.project.problems import Unsupported, reason
+from nnx_codemod.project.problems import Unsupported, internal_error
 
 _MOST_ROUNDS = 8
 #: Reasons for staying Linen that mean the class may not do what its own code says.
 _SHAPES_MISLEAD = frozenset("changed-from-outside internal-error mixin unknown-base".split())
 
 
-def internal_error(cls: ModuleClass, error: Exception) -> Reason:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    message = f"{type(error).__name__}: {error} (in {place.name}, line {place.lineno})"
-    return reason("internal-error", message, cls.node, cls.file)
-
-
-class Project:
+class Planner:
     def __init__(
         self, catalog: Catalog, observed: Mapping[ClassId, Observed], held_back: Mapping[ModuleClass, Reason]
     ):
@@ -56,7 +49,7 @@ class Project:
         self._lent_to_linen: dict[ModuleClass, set[str]] = defaultdict(set)
         self._short_of_axes: set[ModuleClass] = set()
 
-        self._refusals = 0
+        self._refusals = self._rounds = 0
 
         self._passed_fields: dict[ast.Call, frozenset[str]] = {}
 
@@ -73,7 +66,7 @@ class Project:
             except Refused as refusal:
                 self._refuse_factories(cls, refusal.names)
             except Exception as error:  # our bug must cost one class, not the run
-                self._results[cls] = internal_error(cls, error)
+                self._results[cls] = internal_error(error, cls.node, cls.file)
             finally:
                 self._in_progress.remove(cls)
             if refusals != self._refusals:  # a summary that it read may be out of date
@@ -157,9 +150,10 @@ class Project:
     def observed_callables(self, cls: ModuleClass, name: str) -> frozenset[str]:
         return self._observed.get(cls.id, Observed()).callables.get(name, frozenset())
 
-    def hold_back(self, cls: ModuleClass, why: Reason | None) -> None:
-        if cls not in self.held_back:
-            self.held_back[cls] = why
+    def hold_back(self, reasons: Mapping[ModuleClass, Reason | None]) -> None:
+        self._rounds = 0
+        for cls, why in reasons.items():
+            self.held_back.setdefault(cls, why)
             for user in list(self._users[cls]):
                 self.forget(user)
 
@@ -168,23 +162,14 @@ class Project:
             for user in list(self._users[cls]):
                 self.forget(user)
 
-    def analyse(self, classes: list[ModuleClass], progress: Callable[[int, int], None]) -> None:
-        for _ in range(_MOST_ROUNDS):
-            for done, cls in enumerate(classes):
-                self.result(cls)
-                progress(done + 1, len(classes))
+    def learn(self, classes: list[ModuleClass]) -> bool:
+        """Take in what the plans ask of other classes. Returns whether any of these has to be planned again."""
+        changed: set[ModuleClass] = set()
+        self._rounds += 1
+        if self._rounds <= _MOST_ROUNDS:  # these only make the result better, and need not settle
             changed = (self._learn_call_fields() | self._learn_short_inputs()) or self._learn_passed_fields()
-            changed = changed or self._learn_lent_factories()
-            if not changed and all(cls in self._results for cls in classes):
-                return
-            self.start_over(changed)
-        while True:
-            for cls in classes:
-                self.result(cls)
-            if not (changed := self._learn_lent_factories()):
-                return
-            for cls in changed:
-                self.forget(cls)
+        self.start_over(changed or self._learn_lent_factories())
+        return not all(cls in self._results for cls in classes)
 
     def start_over(self, classes: set[ModuleClass]) -> None:
         """With more known, a factory's layers may get their sizes."""

@@ -6,21 +6,21 @@ from dataclasses import replace
 
 from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.interpret.trace.input_facts import describe
-from nnx_codemod.pipeline.planner import Project
+from nnx_codemod.pipeline.planner import Planner
 from nnx_codemod.project.outcomes import ClassReport, Outcome, Reason
 
 
-def class_report(project: Project, cls: ModuleClass, family: list[ModuleClass]) -> ClassReport:
-    result = project.held_back.get(cls) or project.result(cls)
+def class_report(planner: Planner, cls: ModuleClass, family: list[ModuleClass]) -> ClassReport:
+    result = planner.held_back.get(cls) or planner.result(cls)
     report = ClassReport(
         cls.id,
         cls.node.lineno,
         cls.node.end_lineno or cls.node.lineno,
         Outcome.WRAPPED,
         children=frozenset(
-            child.id for child in project.children(cls) if child.framework == "linen" and child is not cls
+            child.id for child in planner.children(cls) if child.framework == "linen" and child is not cls
         ),
-        family=frozenset(member.id for member in {*family, *project.companions(cls)} if member is not cls),
+        family=frozenset(member.id for member in {*family, *planner.companions(cls)} if member is not cls),
     )
     if isinstance(result, Reason):
         return replace(

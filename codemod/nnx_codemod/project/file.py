@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import io
 import itertools
-import re
+import tokenize
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +18,6 @@ from nnx_codemod.project.nodes import child_nodes, descendants
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 SCOPES = (*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef, ast.Module)
-
-_STRINGS_AND_COMMENTS = re.compile(
-    r"""(#[^\n]*)|(\"\"\"|''')(?:\\.|.)*?\2|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.DOTALL
-)
 
 
 def parameters(arguments: ast.arguments) -> list[ast.arg]:
@@ -42,6 +40,13 @@ def is_docstring(statement: ast.stmt) -> bool:
         and isinstance(statement.value, ast.Constant)
         and isinstance(statement.value.value, str)
     )
+
+
+def tokens(code: str) -> Iterator[tokenize.TokenInfo]:
+    """Those of any piece of code, as far as they can be read."""
+    # The brackets make the tokenizer ignore indentation.
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):
+        yield from tokenize.generate_tokens(io.StringIO(f"({code}\n)").readline)
 
 
 @dataclass(frozen=True)
@@ -187,20 +192,24 @@ class File:
         start, end = self.span(statement)
         before = self.text[self.line_starts[statement.lineno - 1] : start]
         after = self.text[end : self.line_starts[statement.end_lineno or 0]]
-        return not before.strip() and bool(re.match(r"\s*(#|$)", after))
+        return not before.strip() and after.strip()[:1] in ("", "#")
 
     def comment_after(self, statement: ast.stmt) -> str:
         """The comment that ends a statement's last line, with the space before it."""
         rest = self.text[self.span(statement)[1] : self.line_starts[statement.end_lineno or 0] - 1]
-        return rest if re.match(r"\s*#", rest) else ""
+        return rest if rest.lstrip().startswith("#") else ""
 
     def comments_between(self, start: int, end: int) -> list[str]:
-        text = self.text[start:end]
-        return (
-            [match[1].rstrip() for match in _STRINGS_AND_COMMENTS.finditer(text) if match[1]]
-            if "#" in text
-            else []
-        )
+        code = self.text[start:end]
+        found = tokens(code) if "#" in code else ()
+        return [token.string.rstrip() for token in found if token.type == tokenize.COMMENT]
+
+    def comments_of(self, node: ast.AST) -> list[str]:
+        """For a statement, those above it and at the end of its last line too."""
+        if not isinstance(node, ast.stmt):
+            return self.comments_between(*self.span(node))
+        first = self.first_line(node) - len(self.lines_above(node))
+        return self.comments_between(self.line_starts[first - 1], self.line_starts[node.end_lineno or 0])
 
     def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
         parent = self.parent(statement)
@@ -240,6 +249,20 @@ class File:
     @cached_property
     def calls(self) -> list[ast.Call]:
         return [node for node in self._links[0] if isinstance(node, ast.Call)]
+
+    @property
+    def strings(self) -> list[ast.expr]:
+        """Whole literals, f-strings included."""
+        found = (
+            node
+            for node, parent in self._links[0].items()
+            if not isinstance(parent, ast.JoinedStr | ast.FormattedValue)
+        )
+        return [
+            n
+            for n in found
+            if isinstance(n, ast.JoinedStr) or isinstance(n, ast.Constant) and isinstance(n.value, str)
+        ]
 
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._links[0].get(node)

@@ -98,6 +98,17 @@ class Index:
             self._searches[needle] = [path for path in self.sources.paths if needle in self.sources.raw(path)]
         return self._searches[needle]
 
+    def may_be_imported_from(self, file: File, name: str) -> bool:
+        """Whether another file may get `name` through this one."""
+        stem = re.escape(file.path.stem)
+        # It starts with a literal, which `re` finds many times faster than a word boundary.
+        uses = rf"\.{name}\b| import (\*|\([^)]*\b{name}\b|[^\n]*\b{name}\b)"
+        route = re.compile(rf"{stem}(?<!\w{stem})({uses})".encode())
+        others = (
+            self.sources.raw(path) for path in self.paths_with(file.path.stem.encode()) if path != file.path
+        )
+        return any(route.search(raw) and re.search(rf"\b{name}\b".encode(), raw) for raw in others)
+
     def importers(self, words: Iterable[str]) -> set[Path]:
         """The files with one of these words in an import statement."""
         return {path for word in words for path in self._importers.get(word.encode(), ())}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import traceback
 
 from nnx_codemod.project.file import File
 from nnx_codemod.project.outcomes import Reason
@@ -24,3 +25,9 @@ class Unsupported(Exception):
     def __init__(self, code: str, message: str, node: ast.AST, file: File):
         super().__init__(message)
         self.reason = reason(code, message, node, file)
+
+
+def internal_error(error: Exception, node: ast.AST, file: File) -> Reason:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    message = f"{type(error).__name__}: {error} (in {place.name}, line {place.lineno})"
+    return reason("internal-error", message, node, file)

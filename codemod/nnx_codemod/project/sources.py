@@ -44,4 +44,7 @@ class Sources(Protocol):
     def parse(self, path: Path, text: str) -> ast.Module:
         """The tree of `text`, which is the file's text or a rewrite of it. Raises `SourceError`."""
 
+    def protection(self, path: Path) -> str | None:
+        """Why the file must not be changed, if it must not."""
+
     def style(self, path: Path) -> Style: ...

@@ -223,7 +223,7 @@ class Op(Sym):
     Some more mark their argument. `maybe` is a test that holds whenever the real one does, and perhaps more often.
     `flag` is a test that only a call can decide. `weight` is a parameter's value, which training changes.
     `formatted` stands in an f-string with the given quote, and `operand` gets brackets if it needs them.
-    `needs` is not written, but its arguments must be computed first.
+    `when` is a statement under a test. `needs` is not written, but its arguments must be computed first.
     """
 
     name: str

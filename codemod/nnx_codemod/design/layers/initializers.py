@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
-
 from nnx_codemod.interpret.trace.dependencies import Dependencies, written
 from nnx_codemod.interpret.trace.sites import Site
 from nnx_codemod.interpret.trace.trace import ClassTrace
+from nnx_codemod.project.names import words_in
 from nnx_codemod.symbolic.symbols import Field, Global, Library, Sym, Text, call
 
 _UNBOXED = Library("nnx_runtime.unboxed")
@@ -40,4 +39,10 @@ def _names(part: Sym) -> list[str]:
     if isinstance(part, Library):
         return [] if part.name.startswith("flax.nnx.") else [part.name.rpartition(".")[2]]
     pieces = part.pieces if isinstance(part, Text) else ()
-    return [name for piece in pieces if isinstance(piece, str) for name in re.findall(r"\.(\w+)", piece)]
+    return [
+        name
+        for piece in pieces
+        if isinstance(piece, str)
+        for rest in piece.split(".")[1:]
+        for name in words_in(rest)[:1]
+    ]

@@ -94,6 +94,5 @@ def _function_and_module(m: Machine, vmap: Transformed, count: int) -> tuple[Sym
     is_used_once = sum(getattr(part, "id", "") == own for part in descendants(m.at.frame.node)) <= 1
     if not is_used_once or reaches:
         return None
-    first = target.node.args.args[0]
-    m.rewrite(first, text(SELF, ", ", Source(first)))
+    m.edits.take_self[target.node] = m.file
     return source, SELF

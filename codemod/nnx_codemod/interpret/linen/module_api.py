@@ -13,6 +13,7 @@ from nnx_codemod.interpret.machine import Machine
 from nnx_codemod.interpret.python.quoting import argument, key_for_initializer, quoted_code
 from nnx_codemod.interpret.trace.frames import Argument, Arguments, Function, Self, written_call
 from nnx_codemod.interpret.trace.sites import Layer, Member, Site, Source, Variable, Weight
+from nnx_codemod.project.file import parameters
 from nnx_codemod.project.index import Package
 from nnx_codemod.project.linen_names import MODULE_API
 from nnx_codemod.project.nodes import descendants
@@ -44,9 +45,6 @@ from nnx_codemod.symbolic.symbols import (
     text,
 )
 from nnx_codemod.symbolic.values import Array, Opaque, Seq, as_sequence, as_size, code_of, holds, options
-
-#: Stands for one level of indentation in an edit of several lines.
-INDENT = "\x01"
 
 
 def uses_scope(node: ast.AST) -> bool:
@@ -142,6 +140,7 @@ def _initial_value(
     given = Arguments((Argument(key),)).followed_by(rest) if key else rest
     function = code_of(init.value)
     code = function and written_call(function, given)
+    code = code and (_without_lambda(m, init.value, given, has_key=key is not None) or code)
     if code is not None:  # another parameter's value is available here, as it was to Linen's `init`
         code = rewrite(code, _as_value)
     first = rest.bound(["shape"]).get("shape")
@@ -159,6 +158,22 @@ def _initial_value(
     ):
         content = Array(m.geometry.sizes(first.value))
     return code, Array(content.shape) if isinstance(content, Array) else content
+
+
+def _without_lambda(m: Machine, function: Value, given: Arguments, *, has_key: bool) -> Sym | None:
+    """`(lambda key: body)(rngs.params())` as just the body."""
+    if not isinstance(function, Function) or not isinstance(node := function.node, ast.Lambda):
+        return None
+    names, parts = [arg.arg for arg in node.args.args], descendants(node.body)
+    others = {arg.arg for arg in parameters(node.args)} - {*names}
+    is_plain = len(names) == len(given.positional) == len(given.values) and not any(
+        getattr(p, "id", "") in others for p in parts
+    )
+    draws_twice = has_key and sum(getattr(part, "id", "") in names[:1] for part in parts) > 1
+    has_own_names = any(isinstance(part, ast.Lambda | ast.comprehension) for part in parts)
+    if function.frame is not m.at.frame or not is_plain or draws_twice or has_own_names:
+        return None
+    return quoted_code(m, node.body, dict(zip(names, map(as_size, given.values))))
 
 
 def _as_value(part: Sym) -> Sym | None:
@@ -301,7 +316,7 @@ def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
         m.rewrite(keyword, kind if keyword is node.keywords[0] else text("variable_type=", kind))
     elif collection == "intermediates":
         m.rewrite(written, kind)
-    m.rewrite(statement, text("if ", flag, f":\n{INDENT}", Source(node)))
+    m.rewrite(statement, Op("when", (flag, Source(node))))
     return NONE
 
 

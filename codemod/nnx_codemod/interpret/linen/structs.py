@@ -6,7 +6,6 @@ import ast
 
 from nnx_codemod.discover.effects import variable_name
 from nnx_codemod.interpret.machine import Machine
-from nnx_codemod.interpret.python.quoting import spliced
 from nnx_codemod.interpret.trace.frames import Function
 from nnx_codemod.interpret.trace.sites import Eager, InputDtype, Layer, Site, Weight
 from nnx_codemod.project.nodes import descendants
@@ -14,6 +13,7 @@ from nnx_codemod.rules import arrays
 from nnx_codemod.rules.layers.rule import is_given
 from nnx_codemod.symbolic.availability import is_call_time, is_unknown, leaves
 from nnx_codemod.symbolic.spans import rank
+from nnx_codemod.symbolic.splicing import spliced
 from nnx_codemod.symbolic.symbols import (
     FALSE,
     LOOSE,

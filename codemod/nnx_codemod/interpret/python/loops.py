@@ -19,13 +19,14 @@ from nnx_codemod.interpret.python.assignment import assign, change_list, mutate
 from nnx_codemod.interpret.python.branches import branch, narrowed
 from nnx_codemod.interpret.python.carries import Carries, Changes, changes_in
 from nnx_codemod.interpret.python.iterables import BOUND, count_of, element, loop_to_fuse, sources_of
-from nnx_codemod.interpret.python.quoting import quoted_code, spliced
+from nnx_codemod.interpret.python.quoting import quoted_code
 from nnx_codemod.interpret.trace.sites import Layer, Level, stored_code
 from nnx_codemod.project.index import Definition, External
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.symbolic.availability import dependence, is_call_time
 from nnx_codemod.symbolic.facts import implies
 from nnx_codemod.symbolic.program import Guard, Home, If, Line, Loop
+from nnx_codemod.symbolic.splicing import spliced
 from nnx_codemod.symbolic.symbols import (
     FALSE,
     Const,

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from nnx_codemod.discover.effects import Change, root_name, variable_name
-from nnx_codemod.emit.formatting import Formatter
 from nnx_codemod.interpret.machine import Machine
 from nnx_codemod.interpret.python import mutation
 from nnx_codemod.interpret.trace.frames import Argument
@@ -15,9 +14,8 @@ from nnx_codemod.project.file import SCOPES, File
 from nnx_codemod.project.linen_names import stored_name
 from nnx_codemod.project.nodes import child_nodes, descendants
 from nnx_codemod.symbolic.availability import dependence
+from nnx_codemod.symbolic.splicing import spliced
 from nnx_codemod.symbolic.symbols import (
-    ATOM,
-    LOOSE,
     SELF,
     Const,
     Dependence,
@@ -29,49 +27,8 @@ from nnx_codemod.symbolic.symbols import (
     call,
     rewrite,
     stream,
-    text,
 )
 from nnx_codemod.symbolic.values import code_of
-
-
-def spliced(file: File, node: ast.AST, holes: Iterable[tuple[ast.AST, Sym]]) -> Text:
-    """The text of `node` with some nodes inside it replaced."""
-    position, end = file.span(node)
-    if isinstance(node, ast.stmt):
-        position = file.line_starts[file.first_line(node) - 1] + len(file.indent(node))
-        position = position if hasattr(node, "body") else file.span(node)[0]
-    pieces: list[str | Sym] = []
-    for (start, stop), sym in sorted(
-        ((file.span(hole), sym) for hole, sym in holes), key=lambda pair: pair[0]
-    ):
-        is_bracketed = (
-            file.text[start] == "(" and stop == end and isinstance(node, ast.Call)
-        )  # `f(a for a in b)`
-        pieces += [file.text[position:start], text("(", sym, ")") if is_bracketed else sym]
-        position = stop
-    pieces.append(file.text[position:end])
-    if isinstance(node, ast.stmt):
-        return Text(_dedented(pieces, file.indent(node)))
-    is_loose = isinstance(node, ast.Lambda | ast.BinOp | ast.IfExp | ast.Compare | ast.BoolOp | ast.UnaryOp)
-    is_bare_tuple = isinstance(node, ast.Tuple) and file.text[file.span(node)[0]] != "("
-    if isinstance(node, ast.Tuple | ast.Slice) and isinstance(file.parent(node), ast.Subscript):
-        return Text(tuple(pieces))
-    if is_bare_tuple or (node.lineno != node.end_lineno and _breaks_outside_brackets(pieces)):  # type: ignore[attr-defined]
-        return Text(("(", *pieces, ")"))
-    return Text(tuple(piece for piece in pieces if piece != ""), LOOSE if is_loose else ATOM)
-
-
-def _dedented(pieces: list[str | Sym], indent: str) -> tuple[str | Sym, ...]:
-    texts = Formatter.dedented("\0".join(p for p in pieces if isinstance(p, str)), indent).split("\0")
-    return tuple(texts[i // 2] if isinstance(piece, str) else piece for i, piece in enumerate(pieces))
-
-
-def _breaks_outside_brackets(pieces: list[str | Sym]) -> bool:
-    try:
-        ast.parse("".join(piece if isinstance(piece, str) else "_" for piece in pieces), mode="eval")
-    except SyntaxError:
-        return True
-    return False
 
 
 def literal(file: File, node: ast.Constant) -> Const:

@@ -133,6 +133,8 @@ class SourceEdits:
         self.rewrites: dict[ast.AST, tuple[Sym, File]] = {}
         #: The streams, flags and the like that the new code reads from `self`.
         self.members: dict[Member, None] = {}
+        #: Closures that now get the module as their first argument.
+        self.take_self: dict[ast.FunctionDef | ast.Lambda, File] = {}
         #: Statements that have no counterpart in NNX.
         self.dropped: dict[ast.stmt, File] = {}
         #: Reads of a child's field, which are spelt differently if the child is native.

@@ -1,0 +1,106 @@
+"""Small definitions that converted classes need beside them, written once for each file."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+
+from nnx_codemod.design.edits.edits import Edits, Statement, syntax
+from nnx_codemod.design.edits.imports import Imports
+from nnx_codemod.discover.classes import ModuleClass
+from nnx_codemod.symbolic.symbols import Sym, call, text
+
+_KEEP_DTYPES = '''def {name}(arrays, **_):
+    """Lets a norm work in its input's precision and cast only its result."""
+    return arrays'''
+
+_UNFUSED_ATTENTION = '''def {name}(query, key, value, **options):
+    """Unlike NNX's fused default, it keeps to its inputs' precision and broadcasts any mask."""
+    query = query.astype({result_type}(query, value))
+    weights = {weights}(query, key, **options)
+    return {einsum}({subscripts}, weights, value, precision=options[{precision}])'''
+
+_FROZEN = '''def {name}(value):
+    """A copy with tuples for lists and `FrozenDict`s for dicts, which the code below relies on."""
+    if isinstance(value, dict):
+        return {frozen_dict}({{key: {name}(item) for key, item in value.items()}})
+    return tuple(map({name}, value)) if type(value) in (list, tuple) else value'''
+
+
+class Helpers:
+    def __init__(self, edits: Edits, imports: Imports):
+        self._edits, self._imports = edits, imports
+        #: By name: the code, and the top-level statements that it must precede and follow.
+        self._definitions: dict[str, tuple[Statement, list[ast.stmt], ast.stmt | None]] = {}
+
+    def spell(self, dotted: str, user: ast.stmt) -> str:
+        kind, _, what = dotted.partition(".")
+        spell, string = self._imports.spell, self._edits.style.string
+        if kind == "<helper>":
+            return self._define(
+                f"_{what}", lambda name: Statement(text(self._function(what, name)), keeps_layout=True), user
+            )
+        code = f"{spell('flax.nnx.variable_type_from_name')}({string(what)}, allow_register=True)"
+        wish = "".join(letter for letter in what.title() if letter.isascii() and letter.isalpha()) or "State"
+        return self._define(wish, lambda name: Statement(text(f"{name} = {code}")), user)
+
+    def _function(self, what: str, name: str) -> str:
+        spell, string = self._imports.spell, self._edits.style.string
+        if what == "keep_dtypes":
+            return _KEEP_DTYPES.format(name=name)
+        if what == "frozen":
+            return _FROZEN.format(name=name, frozen_dict=spell("flax.core.FrozenDict"))
+        return _UNFUSED_ATTENTION.format(
+            name=name,
+            result_type=spell("jax.numpy.result_type"),
+            weights=spell("flax.nnx.nn.attention.dot_product_attention_weights"),
+            einsum=spell("jax.numpy.einsum"),
+            subscripts=string("...hqk,...khd->...qhd"),
+            precision=string("precision"),
+        )
+
+    def rematerialised(
+        self, cls: ModuleClass, base: Sym, options: list[tuple[str, Sym]], user: ast.stmt
+    ) -> str:
+        passed = "".join(f"remat_{name}, " for name, code in options if code == text(f"remat_{name}"))
+        remat = call(self._imports.spell("flax.nnx.remat"), "call", **dict(options))
+        inner = Statement(text("return ", base, ".__call__(self, *args, **kwargs)"))
+        method = (
+            Statement(text("def call(self, *args):"), body=(inner,)),
+            Statement(text("return ", remat, "(self, *args)"), above=("",)),
+        )
+        body = (
+            Statement(
+                text('"""Recomputes its activations in the backward pass, to save memory."""'),
+                keeps_layout=True,
+            ),
+            Statement(text(f"def __call__(self, *args, {passed}**kwargs):"), above=("",), body=method),
+        )
+        after = cls.node if cls.file is self._edits.file else None
+        return self._define(
+            f"Checkpoint{cls.name}",
+            lambda name: Statement(text(f"class {name}(", base, "):"), body=body),
+            user,
+            after,
+        )
+
+    def _define(
+        self, wish: str, make: Callable[[str], Statement], user: ast.stmt, after: ast.stmt | None = None
+    ) -> str:
+        file = self._edits.file
+        for name in (wish, *(f"{wish}{n}" for n in range(2, 99))):
+            code = make(name)
+            if bindings := file.scope.bindings.get(name):
+                if ast.dump(file.statement_of(bindings[0].node)) == ast.dump(syntax([code]).body[0]):
+                    return name  # from an earlier run
+            elif self._definitions.setdefault(name, (code, [], after))[0] == code:
+                top = next(n for n in (user, *file.ancestors(user)) if file.parent(n) is file.tree)
+                assert isinstance(top, ast.stmt)
+                self._definitions[name][1].append(top)
+                return name
+        raise AssertionError("no free name")
+
+    def insert(self) -> None:
+        for code, users, after in self._definitions.values():
+            first = min(users, key=lambda node: node.lineno)
+            self._edits.insert(after or first, code, where="after" if after else "above", gap=2)

@@ -1,0 +1,401 @@
+"""The attributes that hold what compact methods used to build in place."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import keyword
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from nnx_codemod.design.layers.linen_order import are_exclusive
+from nnx_codemod.design.plan import ClassPlan
+from nnx_codemod.discover.attributes.derived_attributes import properties_of
+from nnx_codemod.interpret.trace.frames import Frame
+from nnx_codemod.interpret.trace.sites import Level, Member, Site, name_code
+from nnx_codemod.interpret.trace.summary import OutputSize
+from nnx_codemod.project.file import File
+from nnx_codemod.project.linen_names import NNX_MODULE_API, stored_name
+from nnx_codemod.project.nodes import descendants
+from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.symbolic.facts import is_exhaustive
+from nnx_codemod.symbolic.homes import reads_from_loop
+from nnx_codemod.symbolic.symbols import (
+    Const,
+    Field,
+    Op,
+    Text,
+    all_of,
+    constant,
+    definition_of,
+    expanded,
+)
+
+_LONGEST_PREFIX = 12
+_VAGUE_NAMES = re.compile(
+    r"_*([a-z]{1,2}\d?|out\w*|hidden\w*|res|result|inputs?|features?|layer|module|net|fn|tmp|feat\w*)_*"
+)
+
+
+@dataclass(eq=False)
+class Slot:
+    sites: list[tuple[ClassPlan, Site]] = field(default_factory=list)
+    #: The calls through which it is handed to a helper, innermost first.
+    route: tuple[Frame, ...] = ()
+    #: What one of its layers is called, and the attribute.
+    singular: str = ""
+    name: str = ""
+    #: In a loop: whether it is an `nnx.List`, rather than a dict by iteration.
+    is_list: bool = False
+    record: str = ""
+
+    @property
+    def site(self) -> Site:
+        return self.sites[0][1]
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        return self.site.at.levels
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"[\W_]+", "_", text, flags=re.ASCII).strip("_")
+    return name if name[:1].isalpha() and not keyword.iskeyword(name) else ""
+
+
+def claim_name(taken: set[str], *wishes: str) -> str:
+    """The first wish that is free, or else the last one with a number."""
+    numbered = (f"{wishes[-1]}_{n}" for n in itertools.count(2))
+    name = next(wish for wish in itertools.chain(wishes, numbered) if wish and wish not in taken)
+    taken.add(name)
+    return name
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def plural(name: str) -> str:
+    return (
+        f"{name}_list"
+        if re.search(r"(s|\d|ed|_in|_out)$", name) or len(name) < 3
+        else name + ("es" if re.search(r"(x|ch|sh)$", name) else "s")
+    )
+
+
+def frames_of(site: Site) -> list[Frame]:
+    """The helpers between the compact method and a site, innermost first."""
+    return [
+        frame
+        for frame in site.at.anchor_frame.chain()
+        if frame.compact is site.at.activation and frame is not site.at.activation
+    ]
+
+
+def is_inline(site: Site) -> bool:
+    """Whether it is built as an argument of another layer, so that the method no longer mentions it."""
+    holder = site.usage.holder
+    return holder is not None and (
+        site.at.anchor is holder.at.anchor
+        or holder.at.anchor in site.at.anchor_frame.file.ancestors(site.at.anchor)
+    )
+
+
+class Slots:
+    """Names the attributes of a whole family at once, since its classes share methods."""
+
+    def __init__(
+        self, family: list[ClassPlan], needs_slot: set[Site], size_attributes: Mapping[OutputSize, str]
+    ):
+        self.family = family
+        self.of: dict[Site, Slot] = {}
+        self.members: dict[Member, str] = {}
+        self._taken = set(NNX_MODULE_API) | {"linen_names", "linen_sizes", "linen_state", "linen_flags"}
+        for cls in {member for plan in family for member in plan.cls.mro}:
+            self._taken |= set(cls.file.scope_in(cls.node).bindings) | set(map(stored_name, cls.fields))
+            attributes = (node for node in descendants(cls.node) if isinstance(node, ast.Attribute))
+            self._taken |= {node.attr for node in attributes if getattr(node.value, "id", "") == "self"} - {
+                "param",
+                "variable",
+            }
+        self._taken |= {
+            name for plan in family for name in properties_of(plan.cls, plan.flows).attributes.values()
+        }
+        self._taken |= {
+            size_attributes.get(size, "") for plan in family for size in plan.summary.output_sizes
+        }
+        sites = [
+            (s, site)
+            for s in family
+            for site in self._in_order(s)
+            if not site.at.in_setup and site in needs_slot
+        ]
+        passed = _helpers_that_take_layers(sites)
+        slots: dict[object, Slot] = defaultdict(Slot)
+        routes: dict[Site, tuple[Frame, ...]] = {}
+        for plan, site in sites:
+            frames = frames_of(site)
+            count = max((i + 1 for i, frame in enumerate(frames) if frame.node in passed), default=0)
+            route = () if is_inline(site) else tuple(frames[:count])
+            key = (
+                site.at.anchor,
+                site.at.node if is_inline(site) else None,
+                tuple(frame.call for frame in route),
+            )
+            slot = self.of[site] = slots[key]
+            slot.sites.append((plan, site))
+            routes[site] = route
+        self.all = list(slots.values())
+        for slot in self.all:
+            slot.sites.sort(key=lambda pair: pair[1].at.is_dead)
+            slot.route = routes[slot.site]
+        self._name_slots()
+        self._name_members()
+
+    @staticmethod
+    def _in_order(plan: ClassPlan) -> list[Site]:
+        position = {step: i for i, step in enumerate(plan.constructor.dependencies.steps)}
+        return sorted(plan.sites, key=lambda site: position.get(site.step, len(position)))
+
+    def claim(self, *wishes: str) -> str:
+        return claim_name(self._taken, *wishes)
+
+    def name_record(self, slot: Slot) -> str:
+        """The attribute in which `__init__` keeps Linen's names for a slot."""
+        slot.record = slot.record or self.claim(
+            f"{slot.singular}_names" if slot.levels else f"{slot.singular}_name"
+        )
+        return slot.record
+
+    def _name_slots(self) -> None:
+        wishes = {slot: _wish(slot) for slot in self.all}
+        counts, numbers = (
+            Counter((wish, bool(s.levels)) for s, (wish, _) in wishes.items() if not self._has_earlier(s)),
+            Counter[object](),
+        )
+        by_wish: dict[str, list[Slot]] = defaultdict(list)
+        for slot in sorted(self.all, key=lambda slot: not wishes[slot][1]):
+            wish, is_given = wishes[slot]
+            slot.is_list = _fits_a_list(slot)
+            named = (other for other in self.all if other.name) if slot.route else ()
+            if other := next((s for s in named if _are_alternatives(s, slot, self.all)), None):
+                slot.singular, slot.name = other.singular, other.name
+                continue
+            twins = by_wish[wish]
+            if (
+                is_given
+                and twins
+                and not slot.levels
+                and all(not t.levels and are_exclusive(t.site, slot.site) for t in twins)
+            ):
+                slot.singular, slot.name = twins[0].singular, twins[0].name
+                twins.append(slot)
+                continue
+            twins.append(slot)
+            numbers[wish, bool(slot.levels)] += 1
+            others = (
+                [other for other, (name, _) in wishes.items() if name == wish and other is not slot]
+                if is_given and counts[wish, False] > 1
+                else []
+            )
+            is_shared = bool(others) and all(
+                wishes[other][1] and not other.levels and are_exclusive(slot.site, other.site)
+                for other in others
+            )
+            number = (
+                ""
+                if counts[wish, bool(slot.levels)] == 1 or is_shared
+                else f"{'_' * wish[-1].isdigit()}{numbers[wish, bool(slot.levels)]}"
+            )
+            slot.singular, stem = wish + number, plural(wish) if slot.levels else wish
+            suffix = {"layer": "layers" if slot.levels else "layer"}.get(slot.site.kind, slot.site.kind)
+            slot.name = self.claim(stem + number, f"{wish}{number}_{suffix}")
+
+    def _has_earlier(self, slot: Slot) -> bool:
+        earlier = self.all[: self.all.index(slot)] if slot.route else ()
+        return any(_are_alternatives(other, slot, self.all) for other in earlier)
+
+    def _name_members(self) -> None:
+        for plan in self.family:
+            for member in plan.members:
+                if member.kind == "state":
+                    self.members[member] = self._variable(plan, member) or self.members.get(member, "")
+                elif member not in self.members:
+                    self.members[member] = self.claim(_member_name(member))
+        for member, name in self.members.items():
+            if not name:
+                cls = self.family[0].cls
+                message = f"it reads the variable `{'/'.join(member.key)}`, which it does not declare"
+                raise Unsupported("module-api", message, cls.node, cls.file)
+
+    def _variable(self, plan: ClassPlan, member: Member) -> str:
+        for site in plan.sites:
+            known = constant(name_code(site))
+            if (
+                site.kind != "layer"
+                and known
+                and (site.given.collection, known.value) == member.key
+                and not site.at.levels
+            ):
+                if site.kind == "param" and member.key in plan.methods.tested_variables:
+                    return ""
+                if site.at.in_setup and member.key in plan.methods.tested_variables:
+                    return ""
+                return (
+                    self.of[site].name
+                    if site in self.of
+                    else site.ref.name.removeprefix("self.") * site.ref.name.startswith("self.")
+                )
+        return ""
+
+
+def _member_name(member: Member) -> str:
+    subject = identifier(member.key[-1].removeprefix("self.")) or "custom"
+    if member.kind == "stream":
+        return {"name": f"{subject}_rng", "field": "rng_stream", "all": "rngs"}[member.key[0]]
+    if member.kind == "flag":
+        return {"is_initializing": "initializing", "has_rng": f"has_{subject}_rng"}.get(
+            member.key[0], f"update_{subject}"
+        )
+    return f"collect_{subject}" if member.kind == "sown" else f"{subject}_keys"
+
+
+def _helpers_that_take_layers(sites: list[tuple[ClassPlan, Site]]) -> set[ast.AST]:
+    """A helper can look its layers up on `self` only if it is a method or closure that runs once."""
+    passed: set[ast.AST] = set()
+    callers: dict[tuple[ClassPlan, ast.AST], set[tuple[ast.AST | None, ...]]] = defaultdict(set)
+    for plan, site in sites:
+        frames = [] if is_inline(site) else frames_of(site)
+        for position, frame in enumerate(frames):
+            callers[plan, frame.node].add(tuple(outer.call for outer in frames[position:]))
+            is_in_loop = any(level.frame not in frames[: position + 1] for level in site.at.levels)
+            sees_self = isinstance(frame.node, ast.Lambda) or frame.closure or frame.arguments.get("self")
+            if not frame.is_editable or not sees_self or is_in_loop or len(callers[plan, frame.node]) > 1:
+                passed.add(frame.node)
+    return passed
+
+
+def _are_alternatives(first: Slot, second: Slot, slots: list[Slot]) -> bool:
+    """Whether they are the only layers of two functions, of which the configuration picks one for the same call."""
+
+    def is_alone(slot: Slot) -> bool:
+        return sum(other.route[:1] == slot.route[:1] for other in slots) == 1
+
+    return (
+        bool(first.route)
+        and [frame.call for frame in first.route] == [frame.call for frame in second.route]
+        and first.route[0].node is not second.route[0].node
+        and [level.node for level in first.levels] == [level.node for level in second.levels]
+        and first.site.kind == second.site.kind
+        and are_exclusive(first.site, second.site)
+        and not any(
+            slot.site.given.name or _fits_a_list(slot) or not is_alone(slot) for slot in (first, second)
+        )
+    )
+
+
+def _wish(slot: Slot) -> tuple[str, bool]:
+    """A name for one of its layers, and whether the author gave it."""
+    site = slot.site
+    nouns = {_noun(each) for _, each in slot.sites}
+    noun = nouns.pop() if len(nouns) == 1 else "layer"
+    code = name_code(site)
+    code = code and expanded(code)
+    if isinstance(code, Const) and isinstance(code.value, str) and (name := identifier(code.value)):
+        return (name if name.islower() or site.kind != "layer" else snake_case(name)), True
+    if isinstance(code, Text) and isinstance(first := code.pieces[0], str) and first[:1] in "fF":
+        if name := identifier("_".join(_words_of(code))):
+            # `f"layers.{i}"` names the list
+            return re.sub(r"(?<=[^aius])s$", "", snake_case(name)), True
+    if site.usage.variable and (site.kind != "layer" or not _VAGUE_NAMES.fullmatch(site.usage.variable)):
+        return site.usage.variable.strip("_") or noun, True
+    helper = getattr(slot.route[-1].node, "name", "").strip("_") if slot.route else ""
+    helper = helper if len(helper) <= _LONGEST_PREFIX else ""
+    result = helper or _result_name(site.at.anchor, site.at.anchor_frame.file)
+    if helper.startswith(noun):  # `normalize` gives `norm`
+        return noun, False
+    kind = noun.rpartition("_")[2]
+    return (f"{result}_{kind}" if result and kind not in result else result or noun), False
+
+
+def _words_of(name: Text) -> Iterator[str]:
+    """The literal parts of an f-string, and its holes that are constant words."""
+    depth = 0
+    for position, piece in enumerate(name.pieces):
+        known = constant(piece.args[0]) if isinstance(piece, Op) and piece.name == "formatted" else None
+        if known and isinstance(known.value, str):
+            yield known.value
+        elif isinstance(piece, str):
+            literal = ""
+            for letter in piece[position == 0 :]:
+                depth += (letter == "{") - (letter == "}")
+                literal += "_" if depth else letter
+            yield literal
+
+
+def _noun(site: Site) -> str:
+    if site.kind != "layer":
+        return "weight" if site.kind == "param" else "state"
+    if site.target.rule and not site.target.factory:
+        return site.target.rule.noun
+    field = (
+        definition_of(site.target.plain_callee) if site.target.factory and site.target.plain_callee else None
+    )
+    is_vague = site.label in ("cls", "fn", "layer", "ctor", "make")
+    label = field.name if isinstance(field, Field) and is_vague else site.label
+    return (
+        re.sub(
+            r"_(cls|class|fn|ctor|factory|layer)$|^(make|create|build|get)_",
+            "",
+            identifier(snake_case(label.rpartition(".")[2])),
+        )
+        or "layer"
+    )
+
+
+def _result_name(anchor: ast.Call, file: File) -> str:
+    """`mean` for `mean = nn.Dense(n)(x)`, where that variable means nothing else."""
+    use = file.parent(anchor)
+    statement = file.parent(use) if isinstance(use, ast.Call) and use.func is anchor else None
+    if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
+        is_only = len(file.scope_of(target).lookup(target.id)) == 1
+        return target.id.strip("_").lower() if is_only and not _VAGUE_NAMES.fullmatch(target.id) else ""
+    return ""
+
+
+def _fits_a_list(slot: Slot) -> bool:
+    """Whether each iteration of its one loop builds an item, if any does."""
+    if len(slot.levels) != 1 or (loop := slot.levels[0].loop) is None:
+        return False
+    if slot.route and slot.levels[0].frame is not slot.route[0]:
+        return False  # a helper is handed single items, which may be missing
+    for plan in dict.fromkeys(plan for plan, _ in slot.sites):
+        paths = []
+        for site in (site for owner, site in slot.sites if owner is plan):
+            level = site.at.levels[0]
+            inner = [guard.test for guard in site.at.guards[level.depth :] if guard.staged]
+            paths.append(
+                all_of(
+                    *(
+                        test
+                        for test in inner
+                        if reads_from_loop(plan.constructor.homes, test, level.loop or loop)
+                    )
+                )
+            )
+        if not is_exhaustive(paths):
+            return False
+    return True
+
+
+def is_unconditional(slot: Slot, depth: int) -> bool:
+    """Whether it is built whenever the guards up to `depth` hold."""
+    plan = slot.sites[0][0]
+    paths = [
+        all_of(*(g.test for g in site.at.guards[depth:] if g.staged))
+        for owner, site in slot.sites
+        if owner is plan
+    ]
+    return is_exhaustive(paths) and not any(site.at.is_dead for _, site in slot.sites)

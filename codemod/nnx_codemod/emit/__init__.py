@@ -1,1 +1,0 @@
-"""Turns the results of the analysis into source text."""
