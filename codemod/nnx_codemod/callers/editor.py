@@ -15,9 +15,11 @@ import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
 from nnx_codemod.callers.imports import Imports
+from nnx_codemod.callers.program import Program, parts
 from nnx_codemod.emit.formatting import Formatter
-from nnx_codemod.project.file import File
+from nnx_codemod.project.file import File, Scope
 from nnx_codemod.project.index import Index
+from nnx_codemod.project.names import free_name
 
 _HOLE = "__hole_"
 _ATOMS = (cst.Name, cst.Attribute, cst.Subscript, cst.Call, cst.List, cst.Dict, cst.BaseString, cst.BaseComp)
@@ -64,6 +66,20 @@ class Editor:
         """An argument, a parameter or a statement may become several. Empty code removes it."""
         self.replaced[node] = code
 
+    def new_name(self, near: ast.AST, wish: str, scope: Scope | None = None) -> str:
+        """For a variable beside `near`, which hides no other. An inner function's own are no obstacle."""
+        file, scope = self.file, scope or self.file.scope_of(near)
+        taken = self.variables.setdefault(scope.node, set(scope.bindings))
+        for node in parts(scope.node, ast.Name):
+            if not any(
+                scope.node in file.ancestors(b.scope.node) for b in file.scope_of(node).lookup(node.id)
+            ):
+                taken.add(node.id)
+        name = free_name(wish, taken - self.freed.get(scope.node, set()))
+        taken.add(name)
+        self.freed.get(scope.node, set()).discard(name)
+        return name
+
     def result(self) -> str:
         if not self.has_edits:
             return self.file.text
@@ -72,11 +88,14 @@ class Editor:
 
 
 class Editors(dict[File, Editor]):
-    def __init__(self, index: Index):
-        self.index = index
+    def __init__(self, program: Program):
+        self.program = program
 
     def __missing__(self, file: File) -> Editor:
-        return self.setdefault(file, Editor(self.index, file))
+        return self.setdefault(file, Editor(self.program.index, file))
+
+    def of(self, node: ast.AST) -> Editor:
+        return self[self.program.file(node)]
 
 
 class _Editing(cst.CSTTransformer):

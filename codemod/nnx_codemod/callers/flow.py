@@ -197,7 +197,7 @@ def sources(program: Program, place: Place) -> Iterator[ast.AST]:
 
 
 def _arguments(program: Program, parameter: ast.arg) -> Iterator[ast.AST]:
-    function = program.parent(program.parent(parameter))  # type: ignore[arg-type]
+    function = program.parent(program.parent(parameter))
     if not isinstance(function, ast.FunctionDef):
         yield parameter
         return

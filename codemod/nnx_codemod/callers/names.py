@@ -3,156 +3,136 @@
 from __future__ import annotations
 
 import ast
-import itertools
-import string
+from ast import unparse
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cache
 from keyword import iskeyword
 
 from nnx_codemod.callers.editor import Editor
 from nnx_codemod.callers.flow import Flow
 from nnx_codemod.callers.models import Model
-from nnx_codemod.callers.program import Program, Unfit, is_read, is_within
+from nnx_codemod.callers.program import Program, is_read, is_within, last_part, own_attributes, parts
+from nnx_codemod.callers.proofs import conditions
 
 TABLE = "weight_names"
 #: Parts of the names of library functions that store trees, and of those that see their paths.
-_STORING = "serializ checkpoints orbax clu.checkpoint pickle dill joblib safetensors h5py msgpack numpy.save numpy.load".split()
-_BY_PATH = "traverse_util with_path keystr flatten_dict".split()
-_WEIGHTS = frozenset("params param variables weights grads gradients updates stats".split())
-_KEEP_STRUCTURE = "map tree_map device_get device_put freeze unfreeze FrozenDict replicate unreplicate copy deepcopy".split()
-_KEEP_STRUCTURE += (
-    "apply_updates incremental_update pmean stop_gradient get_partition_spec get_sharding unbox".split()
+_STORING = (
+    "serializ checkpoint orbax pickle dill joblib safetensors h5py msgpack numpy.save numpy.load".split()
 )
-_ORDERED = "leaves flatten tree_leaves tree_flatten".split()
+_BY_PATH = ("traverse_util", "with_path", "keystr", "flatten_dict")
+_WEIGHTS = ("params", "param", "variables", "weights", "grads", "gradients", "updates", "stats")
+_KEEP_KEYS = (
+    """map tree_map device_get device_put freeze unfreeze FrozenDict replicate unreplicate copy deepcopy
+    apply_updates incremental_update pmean stop_gradient get_partition_spec get_sharding unbox""".split()
+)
 _BLIND = ("jax", "optax", "flax", "functools", "chex", "numpy", "len", "isinstance", "float")
+#: Linen names what these hold otherwise.
+_CELLS = ("flax.nnx.LSTMCell", "flax.nnx.SimpleCell", "flax.nnx.Sequential", "nnx_runtime.GRUCell")
+NORMS = ("nnx_runtime.WeightNorm", "nnx_runtime.SpectralNorm")
 
 
-def saves_weights(program: Program) -> bool:
-    return any(part in name for name in program.library_names.values() for part in _STORING)
+class Weights:
+    """Where weights may be: from each `init` and whatever is named like them, for as long as keys are kept."""
 
+    def __init__(self, program: Program):
+        self.program, self.flow = program, Flow(program)
+        for node in [*program.all(ast.Name), *program.all(ast.Attribute)]:
+            words = last_part(unparse(node)).lower().split("_")
+            if is_read(node) and not program.is_in_model(node) and not program.external(node):
+                if words[-1] in _WEIGHTS and words[0] not in ("n", "num", "total"):
+                    self.flow.follow(node)
+                elif words == ["init"] and (call := program.enclosing(node, ast.Call)):
+                    self.flow.follow(call)
+        self.users: list[tuple[ast.expr, ast.AST]] = []
+        for end in self.flow.ends:
+            user = program.parent(end)
+            self.users.append((end, user))
+            is_item = isinstance(user, ast.Subscript) and user.value is end
+            if isinstance(user, ast.expr) and (is_item or last_part(program.called(user)) in _KEEP_KEYS):
+                self.flow.follow(user)
+        libraries = {*program.library_names.values()} - {"jax.checkpoint"}
+        self.are_saved = any(part in name for name in libraries for part in _STORING)
+        self._are_walked = any(part in name for name in libraries for part in _BY_PATH)
+        self._are_ravelled = any("ravel_pytree" in name for name in libraries)
 
-def sees_names(program: Program, models: Iterable[Model]) -> bool:
-    """Errs towards yes, which only costs looks."""
-    stems = {stem for model in models for stem in _stems(model)}
-    texts = [
-        n.value
-        for n in program.all(ast.Constant)
-        if isinstance(n.value, str) and _is_training_code(program, n)
-    ]
-    return (
-        saves_weights(program)
-        or any(part in name for name in program.library_names.values() for part in _BY_PATH)
-        or any(stem in text for text in texts for stem in stems)
-        or bool(program.mentions(TABLE, ast.Name))
-        or any(_shows_names(program, end) for end in weight_flow(program).ends)
-    )
+    def show_names(self, models: Iterable[Model]) -> bool:
+        """Errs towards yes, which only costs looks."""
+        program, stems = self.program, {stem for model in models for stem in _stems(model)}
+        texts = [n for n in program.all(ast.Constant) if not isinstance(program.parent(n), ast.Expr)]
+        is_named = any(stem in str(n.value) for n in texts if not program.is_in_model(n) for stem in stems)
+        for end, user in self.users:
+            name = program.called(program.parent(user) if isinstance(user, ast.keyword) else user)
+            is_named |= (
+                getattr(user, "attr", "") in ("items", "keys", "values") or getattr(user, "iter", 0) is end
+            )
+            is_named |= bool(name) and not is_within(name, *_BLIND) and last_part(name) not in _KEEP_KEYS
+            is_named |= isinstance(user, ast.FormattedValue)
+        return is_named or self.are_saved or self._are_walked or bool(program.mentions(TABLE, ast.Name))
 
+    def show_order(self) -> bool:
+        """JAX flattens a dict in the order of its keys."""
+        for _, call in self.users:
+            if last_part(self.program.called(call)).removeprefix("tree_") in ("leaves", "flatten"):
+                outer = [*self.program.file(call).ancestors(call)]
+                names = {last_part(self.program.called(node)) for node in outer}
+                is_summed = names & {"sum", "max", "min", "all", "any", "len"} and "zip" not in names
+                if isinstance(outer[0], ast.Subscript) or not is_summed:
+                    return True
+        return self._are_ravelled
 
-def sees_order(program: Program) -> bool:
-    """JAX flattens a dict in the order of its keys."""
-    for end in weight_flow(program).ends:
-        call = program.parent(end)
-        if program.called(call).rpartition(".")[2] in _ORDERED:
-            outer = [program.called(n) for n in program.file(end).ancestors(call) if isinstance(n, ast.Call)]  # type: ignore[arg-type]
-            is_indexed = isinstance(program.parent(call), ast.Subscript) or "zip" in outer  # type: ignore[arg-type]
-            if is_indexed or not any(
-                name.rpartition(".")[2] in ("sum", "max", "min", "all", "any", "len") for name in outer
-            ):
+    def are_reshaped(self, models: Iterable[Model]) -> bool:
+        """`nnx.merge` takes exactly the model's weights, in plain dicts. Linen took more, and frozen ones."""
+        known = {"kernel", "bias", "embedding", "scale", "params", *(n for m in models for n in m.weighted)}
+        for _, user in self.users:
+            key = "" if is_read(user) else str(getattr(getattr(user, "slice", None), "value", ""))
+            is_merged = isinstance(user, ast.BinOp) and isinstance(user.op, ast.BitOr)
+            is_frozen = last_part(self.program.called(user)) in ("freeze", "FrozenDict")
+            if is_merged or is_frozen or key and key not in known and not key[-1].isdigit():
                 return True
-    return any("ravel_pytree" in name for name in program.library_names.values())
-
-
-@cache
-def weight_flow(program: Program) -> Flow:
-    """From each `init`, and from whatever is named like weights, through the functions that keep a tree's keys."""
-    flow = Flow(program)
-    for node in (*program.all(ast.Name), *program.all(ast.Attribute)):
-        words = ast.unparse(node).rpartition(".")[2].lower().split("_")
-        if is_read(node) and _is_training_code(program, node) and not program.external(node):
-            if words[-1] in _WEIGHTS and words[0] not in ("n", "num", "total"):
-                flow.follow(node)
-            elif words == ["init"] and (call := program.enclosing(node, ast.Call)):
-                flow.follow(call)
-    for end in flow.ends:
-        parent = program.parent(end)
-        if (
-            isinstance(parent, ast.Subscript)
-            and parent.value is end
-            or program.called(parent).rpartition(".")[2] in _KEEP_STRUCTURE
-        ):
-            flow.follow(parent)  # type: ignore[arg-type]
-    return flow
-
-
-def _shows_names(program: Program, end: ast.expr) -> bool:
-    parent = program.parent(end)
-    name = (
-        program.called(program.enclosing(end, ast.Call)) if isinstance(parent, ast.Call | ast.keyword) else ""
-    )
-    is_listed = (
-        getattr(parent, "attr", "") in ("items", "keys", "values") or getattr(parent, "iter", None) is end
-    )
-    is_shown = isinstance(parent, ast.FormattedValue) or bool(name) and not is_within(name, *_BLIND)
-    return is_listed or is_shown and name.rpartition(".")[2] not in _KEEP_STRUCTURE
-
-
-def _is_training_code(program: Program, node: ast.AST) -> bool:
-    is_docstring = isinstance(program.parent(node), ast.Expr) and isinstance(node, ast.Constant)
-    return not is_docstring and not program.is_module_class(program.enclosing(node, ast.ClassDef))
+        spread = [node for node, _ in self.flow.reached if isinstance(node, ast.Dict) and None in node.keys]
+        return any("params" not in [getattr(key, "value", "") for key in node.keys] for node in spread)
 
 
 def _stems(model: Model) -> Iterator[str]:
     """How the names start that only Linen gives."""
-    table = model.table("linen_names")
     yield from (f"{name}_" for name in model.weighted if not _is_single(model, name))
-    for value in table.values():
-        for text in (
-            n.value for n in ast.walk(value) if isinstance(n, ast.Constant) and isinstance(n.value, str)
-        ):
-            literal = text.partition("{")[0].rstrip("#")
-            yield "_0" if "*" in text or not literal else literal
+    for value in model.table("linen_names").values():
+        for text in (node.value for node in parts(value, ast.Constant) if isinstance(node.value, str)):
+            yield text.partition("{")[0].partition("*")[0].rstrip("#") or "_0"
 
 
 def _is_single(model: Model, name: str) -> bool:
     """Whether the attribute is a layer or a variable, rather than a container."""
-    values = [value for attribute, value in model.assignments() if attribute == name]
+    values = [
+        model.program.only_value(value) for attribute, value in model.assignments() if attribute == name
+    ]
     is_stack = name in model.table("linen_lifts")
-    return is_stack or all(
-        model.program.only_value(v) in model.weighted[name] or isinstance(v, ast.Constant) for v in values
-    )
+    return is_stack or all(v in model.weighted[name] or isinstance(v, ast.Constant) for v in values)
+
+
+def _entries(model: Model) -> dict[str, ast.expr]:
+    return {k: v for k, v in model.table("linen_names").items() if getattr(v, "value", "") != "Dropout_#"}
 
 
 def fixed_names(model: Model) -> dict[str, str] | None:
     """Linen's name for each attribute with weights, if the attribute can take it."""
     program, counts, names = model.program, Counter[str](), {name: name for name in model.weighted}
-    has_heirs = any(model.node in program.lineage(cls)[1:] for cls in program.all(ast.ClassDef))
-    cells = (
-        "flax.nnx.LSTMCell",
-        "flax.nnx.SimpleCell",
-        "nnx_runtime.GRUCell",
-        "nnx_runtime.WeightNorm",
-        "nnx_runtime.SpectralNorm",
-    )
-    if not all(_is_single(model, name) for name in names) or model.calls(*cells, "flax.nnx.Sequential"):
+    if not all(_is_single(model, name) for name in names) or model.calls(*_CELLS, *NORMS):
         return None
-    for place, entry in model.table("linen_names").items():
+    has_kin = model.lineage[1:] or any(
+        model.node in program.lineage(c)[1:] for c in program.all(ast.ClassDef)
+    )
+    for place, entry in _entries(model).items():
         pattern = getattr(entry, "value", None)
-        if pattern == "Dropout_#":
-            continue
-        if place not in names or not isinstance(pattern, str) or has_heirs or len(model.lineage) > 1:
+        if place not in names or not isinstance(pattern, str) or has_kin:
             return None
-        if pattern.endswith("_#") and any(model.conditions(layer) for layer in model.weighted[place]):
+        if pattern.endswith("#") and any(conditions(program, layer) for layer in model.weighted[place]):
             return None
         names[place] = name = pattern.replace("_#", f"_{counts[pattern]}")
         counts[pattern] += 1
-        strangers = [
-            n
-            for n in program.mentions(place, ast.Attribute)
-            if ast.unparse(n.value) != "self" and not program.target(n)
-        ]
-        is_taken = name != place and any(getattr(n, "attr", "") == name for n in ast.walk(model.node))
-        if not name.isidentifier() or iskeyword(name) or is_taken or strangers:
+        holders = {unparse(n.value) for n in program.mentions(place, ast.Attribute) if not program.target(n)}
+        is_taken = name != place and any(node.attr == name for node in own_attributes(model.node))
+        if not name.isidentifier() or iskeyword(name) or is_taken or holders != {"self"}:
             return None
     return names
 
@@ -163,9 +143,8 @@ def keeps_order(model: Model) -> bool:
 
 
 def rename_attributes(editor: Editor, model: Model, names: dict[str, str]) -> None:
-    for node in ast.walk(model.node):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self" and node.attr in names:
-            editor.replace(node, f"self.{names[node.attr]}")
+    for node in (node for node in own_attributes(model.node) if names.get(node.attr, node.attr) != node.attr):
+        editor.replace(node, f"self.{names[node.attr]}")
     for data in filter(None, map(model.data, ("linen_names", "linen_lifts", "linen_setup"))):
         for key in getattr(data.value, "keys", None) or getattr(data.value, "elts", ()):
             if key.value in names:
@@ -173,51 +152,6 @@ def rename_attributes(editor: Editor, model: Model, names: dict[str, str]) -> No
 
 
 def name_table(editor: Editor, model: Model) -> str:
-    """The class's `linen_names` in the plainer form that the project's `Functional` reads."""
-    entries = []
-    table = {k: v for k, v in model.table("linen_names").items() if getattr(v, "value", "") != "Dropout_#"}
-    steps = {place: _steps(place, value) for place, value in table.items()}
-    for letter, run in itertools.groupby(table, lambda place: steps[place][1][:1]):
-        groups: dict[str, list[str]] = {}
-        for place in run:
-            pattern = getattr(table[place], "value", "")
-            is_counted = isinstance(pattern, str) and pattern.endswith("#")
-            groups.setdefault(pattern if letter and is_counted else f" {place}", []).append(place)
-        for pattern, places in groups.items():
-            is_rival = "*" in pattern and any(other != pattern and other[0] != " " for other in groups)
-            if len({steps[place][1] for place in places}) > 1 or is_rival:
-                raise Unfit(
-                    table[places[0]],
-                    f"the layers of `{model.name}` are numbered across loops",
-                    "weight-names",
-                )
-            key = editor.string(" ".join(steps[place][0] for place in places))
-            entries.append(f"{key}: {_pattern(editor, table[places[0]], steps[places[0]][1])}")
-    return f"{TABLE} = {{{', '.join(entries)}}}" if entries or len(model.lineage) > 1 else ""
-
-
-def _steps(place: str, entry: ast.expr) -> tuple[str, tuple[str, ...]]:
-    """`mlp.layers[0]` is `mlp.layers.0` with no letters, and `convs[i][j]` is `convs` with two."""
-    path: list[str] = []
-    letters: list[str] = []
-    for step in place.replace("]", "").replace("[", ".[").split("."):
-        if step[0] == "[" and step[1:].isidentifier():
-            letters.append(step[1:])
-        elif letters or not step.lstrip("[").replace("_", "").isalnum():
-            raise Unfit(entry, f"`{place}` is too deep a place to name", "weight-names")
-        else:
-            path.append(step.lstrip("["))
-    return ".".join(path), tuple(letters)
-
-
-def _pattern(editor: Editor, entry: ast.expr, letters: tuple[str, ...]) -> str:
-    text = getattr(entry, "value", None)
-    if not isinstance(text, str):
-        return editor[entry]
-    if text == "..." or text.endswith("##"):
-        raise Unfit(entry, "a layer's number depends on code outside its class", "weight-names")
-    parts = []
-    for literal, field, form, _ in string.Formatter().parse(text):
-        number = str(letters.index(field)) if field in letters else field
-        parts.append(literal + ("" if field is None else f"{{{number}{':' + form if form else ''}}}"))
-    return editor.string("".join(parts))
+    """The class's `linen_names`, as the table that stays with it for the project's `Functional`."""
+    entries = ", ".join(f"{editor.string(place)}: {editor[name]}" for place, name in _entries(model).items())
+    return f"{TABLE} = {{{entries}}}" if (entries or model.lineage[1:]) and not model.data(TABLE) else ""

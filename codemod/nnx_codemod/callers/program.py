@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import TypeVar
+from typing import Literal, TypeGuard, TypeVar
 
 from nnx_codemod.project.file import Binding, File, Scope
 from nnx_codemod.project.index import Definition, External, Index, Package, Target
-from nnx_codemod.project.outcomes import Reason
 
 ADAPTER = "nnx_runtime.NNXToLinen"
+#: These read the migration data of whatever model they are given.
+READERS = ("nnx_runtime.load_linen_variables", "nnx_runtime.to_linen_variables", "nnx_runtime.checkpoint")
 Node = TypeVar("Node", bound=ast.AST)
+Found = TypeVar("Found")
 Variable = tuple[Scope, str]
 
 
 class Unfit(Exception):
-    """A rung cannot take a use. The code is one of `codes.CODES` where the use then stays on the adapter."""
+    """A rung cannot take a use. Where it then stays on the adapter, the code is one of `codes.CODES`."""
 
-    def __init__(self, node: ast.AST, message: str = "", code: str = ""):
+    def __init__(self, node: ast.AST | None = None, message: str = "", code: str = ""):
         self.node, self.message, self.code = node, message, code
+
+
+def need(found: Found | Literal[False] | None) -> Found:
+    if not found:
+        raise Unfit
+    return found
+
+
+def one(items: Collection[Found]) -> Found:
+    return next(iter(need(len(items) == 1 and items)))
 
 
 class Program:
@@ -39,8 +51,8 @@ class Program:
     def file(self, node: ast.AST) -> File:
         return self._homes[node]
 
-    def parent(self, node: ast.AST) -> ast.AST | None:
-        return self.file(node).parent(node)
+    def parent(self, node: ast.AST) -> ast.AST:
+        return self.file(node).parent(node) or node
 
     def scope(self, node: ast.AST) -> Scope:
         return self.file(node).scope_of(node)
@@ -50,9 +62,6 @@ class Program:
 
     def enclosing(self, node: ast.AST, kind: type[Node]) -> Node | None:
         return next((outer for outer in self.file(node).ancestors(node) if isinstance(outer, kind)), None)
-
-    def reason(self, unfit: Unfit) -> Reason:
-        return Reason(self.file(unfit.node).path, getattr(unfit.node, "lineno", 1), unfit.code, unfit.message)
 
     def target(self, node: ast.AST) -> Target:
         if not isinstance(node, ast.Name | ast.Attribute) or node not in self._homes:
@@ -123,14 +132,34 @@ class Program:
     def library_bases(self, cls: ast.ClassDef) -> set[str]:
         return {self.external(base) for member in self.lineage(cls) for base in member.bases} - {""}
 
-    def is_module_class(self, cls: ast.ClassDef | None) -> bool:
+    def is_module_class(self, node: ast.AST | None) -> TypeGuard[ast.ClassDef]:
         """Of either framework."""
-        bases = self.library_bases(cls) if cls else ()
+        bases = self.library_bases(node) if isinstance(node, ast.ClassDef) else ()
         return any(is_within(base, "flax.nnx", "flax.linen") and "State" not in base for base in bases)
+
+    def is_linen_class(self, node: ast.AST | None) -> bool:
+        return self.is_module_class(node) and any(
+            is_within(b, "flax.linen") for b in self.library_bases(node)
+        )
+
+    def is_in_model(self, node: ast.AST) -> bool:
+        return self.is_module_class(self.enclosing(node, ast.ClassDef))
 
 
 def is_within(dotted: str, *packages: str) -> bool:
     return any(f"{dotted}.".startswith(f"{package}.") for package in packages)
+
+
+def last_part(dotted: str) -> str:
+    return dotted.rpartition(".")[2]
+
+
+def parts(node: ast.AST | None, kind: type[Node]) -> list[Node]:
+    return [part for part in ast.walk(node) if isinstance(part, kind)] if node else []
+
+
+def own_attributes(node: ast.AST | None) -> list[ast.Attribute]:
+    return [part for part in parts(node, ast.Attribute) if getattr(part.value, "id", "") == "self"]
 
 
 def is_read(node: ast.AST) -> bool:

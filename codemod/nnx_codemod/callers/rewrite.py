@@ -9,17 +9,19 @@ from pathlib import Path
 
 from nnx_codemod.callers import names
 from nnx_codemod.callers.editor import Editors
-from nnx_codemod.callers.functional import last_code, write_functional
-from nnx_codemod.callers.models import Model
+from nnx_codemod.callers.functional import add_member, write_functional
 from nnx_codemod.callers.objects import Objects
 from nnx_codemod.callers.placement import NewModules
-from nnx_codemod.callers.program import ADAPTER, Program, Unfit, is_within, programs
-from nnx_codemod.callers.sites import Group, groups
+from nnx_codemod.callers.program import ADAPTER, READERS, Program, Unfit, is_within, keywords, need, programs
+from nnx_codemod.callers.sites import groups
 from nnx_codemod.callers.uses import Use, check, find_uses
 from nnx_codemod.callers.values import Values
 from nnx_codemod.project.index import Index
 from nnx_codemod.project.outcomes import ClassId, FileError, Reason
 from nnx_codemod.project.sources import ProjectError, Sources
+
+#: `values` is that rung written out, and `functional` the same through the project's helper.
+_RUNGS = ("objects", "values", "functional", "adapter")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,6 @@ class UseReport:
     name: str
     path: Path
     line: int
-    #: `objects`, `values` (written out), `functional` (values, through the project's helper) or `adapter`.
     rung: str
     reason: Reason | None = None
 
@@ -48,15 +49,8 @@ def rewrite_callers(
     """Computes the rewrite of the uses that `is_chosen` accepts, given their class and file. Writes nothing."""
     index, rewrite = Index(sources), Rewrite()
     for program in programs(index, b"NNXToLinen"):
-        uses = [
-            use for use in find_uses(program) if is_chosen(_class_id(use.model), program.file(use.call).path)
-        ]
-        ladder = _Ladder(program, uses, protection)
-        ladder.climb(rewrite)
-        for use, rung in ladder.rungs.items():
-            name = use.model.name if use.model else ast.unparse(use.call.args[0])
-            reason = program.reason(ladder.kept[use]) if use in ladder.kept else None
-            rewrite.uses.append(UseReport(name, program.file(use.call).path, use.call.lineno, rung, reason))
+        uses = [use for use in find_uses(program) if is_chosen(_class_id(use), program.file(use.call).path)]
+        _Ladder(program, uses, protection).climb(rewrite)
     rewrite.uses.sort(key=lambda use: (use.path, use.line))
     rewrite.errors = index.errors
     return rewrite
@@ -66,118 +60,97 @@ class _Ladder:
     """Writes every use on its rung. If one does not fit, it steps down and all is written afresh."""
 
     def __init__(self, program: Program, uses: Sequence[Use], protection: Callable[[Path], str | None]):
-        self.program, self.protection = program, protection
-        self.rungs = dict.fromkeys(uses, "objects")
-        self.kept: dict[Use, Unfit] = {}
+        self.program, self.protection, self.weights = program, protection, names.Weights(program)
+        self.rungs = dict.fromkeys(uses, _RUNGS[0])
+        self.causes: dict[Use, Unfit] = {}
         self.trying: Sequence[Use] = ()
         for use in uses:
             try:
                 check(use)
             except Unfit as unfit:
-                self._step_down([use], unfit)
-
-    def _step_down(self, uses: Sequence[Use], unfit: Unfit) -> None:
-        for use in uses:
-            lower = {"objects": "values", "values": "functional"}.get(self.rungs[use], "adapter")
-            self.rungs[use] = lower if self.trying else "adapter"
-            if self.rungs[use] == "adapter":
-                self.kept[use] = unfit
+                self.rungs[use], self.causes[use] = "adapter", unfit
 
     def climb(self, rewrite: Rewrite) -> None:
         while True:
-            editors, modules = Editors(self.program.index), NewModules(rewrite.modules)
+            editors, modules = Editors(self.program), NewModules(rewrite.modules)
             try:
-                self._write(editors, modules)
+                self._write([use for use in self.rungs if self.rungs[use] != "adapter"], editors, modules)
                 break
             except Unfit as unfit:
-                self._step_down(self.trying, unfit)
+                for use in self.trying:
+                    self.rungs[use], self.causes[use] = _RUNGS[_RUNGS.index(self.rungs[use]) + 1], unfit
         rewrite.texts |= {file.path: editor.result() for file, editor in editors.items()}
         rewrite.modules = modules
+        for use, rung in self.rungs.items():
+            reason, path = None, self.program.file(use.call).path
+            if rung == "adapter":
+                cause, node = self.causes[use], self.causes[use].node or use.call
+                reason = Reason(
+                    self.program.file(node).path, getattr(node, "lineno", 1), cause.code, cause.message
+                )
+            name = use.model.name if use.model else ast.unparse(use.call.args[0])
+            rewrite.uses.append(UseReport(name, path, use.call.lineno, rung, reason))
 
-    def _write(self, editors: Editors, modules: NewModules) -> None:
-        program = self.program
-        active = [use for use, rung in self.rungs.items() if rung != "adapter"]
-        if not active:
-            return
-        family = {m.node: m for use in active for model in use.models for m in model.family}
-        sees_names = self._shares_with_linen(active) or names.sees_names(program, family.values())
-        keeps_names = (
-            sees_names or names.sees_order(program) and not all(map(names.keeps_order, family.values()))
-        )
-        fixed = {node: names.fixed_names(model) for node, model in family.items()} if keeps_names else {}
+    def _write(self, active: list[Use], editors: Editors, modules: NewModules) -> None:
+        weights = self.weights
+        families = {use: {m.node: m for model in use.models for m in model.family} for use in active}
+        models = {node: model for family in families.values() for node, model in family.items()}
+        keeps_names = self._shares_with_linen(active) or weights.show_names(models.values())
+        keeps_names |= weights.show_order() and not all(map(names.keeps_order, models.values()))
+        fixed = {node: names.fixed_names(model) for node, model in models.items()} if keeps_names else {}
         by_table = None in fixed.values()
-        renamed = set() if by_table else set(fixed)
-        written = groups(program, [use for use in active if self.rungs[use] != "functional"])
+        functional = [use for use in active if self.rungs[use] == "functional"]
+        written = groups(self.program, [use for use in active if use not in functional], editors)
+        is_bare = not (
+            keeps_names or functional or self._names_params() or any(g.has_statistics for g in written)
+        )
         for group in written:
             self.trying = group.uses
-            members = {member.node for model in group.models for member in model.family}
-            if keeps_names and any(fixed[node] is None for node in members):
-                raise Unfit(group.uses[0].call)
-            renamed |= members if keeps_names else set()
-            group.read()
+            group.check()
+            need(all(fixed.get(node, {}) is not None for use in group.uses for node in families[use]))
             if self.rungs[group.uses[0]] == "objects":
-                if keeps_names or names.sees_order(program) or len(active) > 1:
-                    raise Unfit(group.uses[0].call)
-                Objects(group, editors[program.file(group.uses[0].call)]).write()
+                need(len(active) == 1 and not keeps_names and not weights.show_order())
+                Objects(group).write()
             else:
-                is_bare = (
-                    not keeps_names and "functional" not in self.rungs.values() and self._is_bare(written)
-                )
-                Values(group, editors, is_bare=is_bare).write()
+                need(not weights.are_reshaped(models.values()))
+                Values(group, is_bare=is_bare, is_saved=weights.are_saved).write()
             self._check_files(editors)
-        functional = [use for use in active if self.rungs[use] == "functional"]
-        for node, model in family.items():
-            self.trying = [
-                use for use in active if any(node in (m.node for m in root.family) for root in use.models)
-            ]
-            editor = editors[program.file(node)]
-            if node in renamed:
-                names.rename_attributes(editor, model, fixed[node] or {})
-            elif by_table and (table := names.name_table(editor, model)) and not model.data(names.TABLE):
-                editor.below[last_code(model)].append(f"\n{table}")
-            if by_table and (norms := model.calls("nnx_runtime.WeightNorm", "nnx_runtime.SpectralNorm")):
+        for node, renamed in fixed.items():
+            self.trying, model = [use for use in active if node in families[use]], models[node]
+            if by_table and (norms := model.calls(*names.NORMS)):
                 raise Unfit(norms[0], "Linen names this norm's variables after its layer", "weight-names")
+            if not by_table or any(use not in functional for use in self.trying):
+                names.rename_attributes(editors.of(node), model, renamed or {})
+            elif table := names.name_table(editors.of(node), model):
+                add_member(editors, model, table)
             self._check_files(editors)
-        self.trying = functional
-        write_functional(program, functional, editors, modules, by_table)
-        self._check_files(editors)
+        if functional:
+            self.trying = functional
+            write_functional(functional, editors, modules, by_table)
+            self._check_files(editors)
 
     def _shares_with_linen(self, active: Sequence[Use]) -> bool:
         """Whether weights may come from code that keeps Linen's names, or go to it: in the project or beyond."""
         program, rewritten = self.program, {use.call.func for use in active}
-        names = [name for node, name in program.library_names.items() if node not in rewritten]
-        readers = (
-            ADAPTER,
-            "nnx_runtime.load_linen_variables",
-            "nnx_runtime.to_linen_variables",
-            "nnx_runtime.checkpoint",
-        )
-        has_linen = any(
-            "flax.linen.Module" in program.library_bases(cls) for cls in program.all(ast.ClassDef)
-        )
+        left = [name for node, name in program.library_names.items() if node not in rewritten]
+        has_linen = any(is_within(name, ADAPTER, *READERS) for name in left)
         has_init = any(not program.target(node) for node in program.mentions("init", ast.Attribute))
-        return has_linen or not has_init or any(is_within(name, *readers) for name in names)
+        return has_linen or not has_init or any(map(program.is_linen_class, program.all(ast.ClassDef)))
 
-    def _is_bare(self, written: Sequence[Group]) -> bool:
-        words = [node.value for node in self.program.all(ast.Constant)]
-        words += [
-            k.arg for c in self.program.all(ast.Call) if self.program.called(c) == "dict" for k in c.keywords
-        ]
-        return "params" not in words and not any(group.has_statistics for group in written)
+    def _names_params(self) -> bool:
+        dicts = [call for call in self.program.all(ast.Call) if self.program.called(call) == "dict"]
+        texts = [node.value for node in self.program.all(ast.Constant)]
+        return "params" in texts or any("params" in keywords(call) for call in dicts)
 
     def _check_files(self, editors: Editors) -> None:
         for file, editor in editors.items():
             if editor.has_edits and (cause := self.protection(file.path)):
-                raise Unfit(
-                    self.trying[0].call,
-                    f"{file.path.name} would have to change, but {cause}",
-                    "flow-excluded",
-                )
+                raise Unfit(None, f"{file.path.name} would have to change, but {cause}", "flow-excluded")
 
 
-def _class_id(model: Model | None) -> ClassId | None:
-    file = model and model.program.file(model.node)
-    return ClassId(file.path, file.qualname(model.node)) if model and file else None
+def _class_id(use: Use) -> ClassId | None:
+    file = use.program.file(use.model.node) if use.model else None
+    return ClassId(file.path, file.qualname(use.model.node)) if use.model and file else None
 
 
 def classes_named(sources: Sources, name: str) -> set[ClassId]:

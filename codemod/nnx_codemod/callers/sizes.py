@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from nnx_codemod.callers.editor import Editor
-from nnx_codemod.callers.models import Model
-from nnx_codemod.callers.program import Program, keywords, positional
+from nnx_codemod.callers.models import SIZE_FUNCTIONS, Model
+from nnx_codemod.callers.program import Program, keywords, parts, positional
 from nnx_codemod.project.file import defaults, parameters
 
 _FILLED = tuple(
@@ -15,19 +16,21 @@ _FILLED = tuple(
 )
 
 
+@dataclass
 class SizeCode:
-    """Writes the rules of `linen_sizes`. `given` holds a call's arguments; without it, names stay names."""
+    """Writes the rules of `linen_sizes`, for a call with these arguments and this code for each."""
 
-    def __init__(self, program: Program, editor: Editor, given: Mapping[str, ast.expr] | None = None):
-        self.program, self.editor, self.given = program, editor, given
-        self.spelled: Callable[[str], str] = str
+    program: Program
+    editor: Editor
+    given: Mapping[str, ast.expr] = field(default_factory=dict)
+    spelled: Mapping[str, str] = field(default_factory=dict)
 
     def code(self, rule: ast.expr) -> str:
         if (dimensions := self._dimensions(rule)) is not None:
             return f"({', '.join(self.editor[d] for d in dimensions)}{',' * (len(dimensions) == 1)})"
         match rule:
             case ast.Name(name):
-                return self.spelled(name)
+                return self.spelled.get(name, name)
             case ast.Subscript(holder, ast.UnaryOp() | ast.Constant() as index) if found := self._dimensions(
                 holder
             ):
@@ -71,9 +74,7 @@ def _constant(bound: ast.expr | None) -> int | None:
 
 
 def argument_of(rule: ast.expr) -> str:
-    return next(
-        n.id for n in ast.walk(rule) if isinstance(n, ast.Name) and n.id not in ("prod", "len", "widths")
-    )
+    return next(node.id for node in parts(rule, ast.Name) if node.id not in SIZE_FUNCTIONS)
 
 
 def may_be_none(model: Model, method: str, size: str, rule: ast.expr) -> bool:
@@ -106,4 +107,4 @@ def sizes_method(editor: Editor, model: Model, method: str) -> str:
         parameter.annotation = None
     del (arguments.posonlyargs or arguments.args)[: len(positional(function)[:1])]
     name = "input_sizes" if method == "__call__" else f"{method}_sizes"
-    return f"\n@staticmethod\ndef {name}({ast.unparse(arguments)}):\n    return {{{', '.join(items)}}}"
+    return f"@staticmethod\ndef {name}({ast.unparse(arguments)}):\n    return {{{', '.join(items)}}}"

@@ -6,21 +6,11 @@ The graphdef travels wherever the model or its `apply` did, and the weights trav
 from __future__ import annotations
 
 import ast
+from ast import unparse
 
-from nnx_codemod.callers.editor import Editor, Editors
-from nnx_codemod.callers.flow import Place, reads
-from nnx_codemod.callers.names import saves_weights, weight_flow
-from nnx_codemod.callers.program import Unfit, is_read, keywords
-from nnx_codemod.callers.sites import (
-    OPTIONS,
-    Group,
-    construction,
-    entry,
-    has_hidden_options,
-    invocation,
-    key_of,
-    new_name,
-)
+from nnx_codemod.callers.editor import Editor
+from nnx_codemod.callers.program import Unfit, is_read, keywords, last_part, need
+from nnx_codemod.callers.sites import OPTIONS, Group
 from nnx_codemod.callers.uses import Use
 
 TRAIN_STATE = "flax.training.train_state.TrainState"
@@ -36,344 +26,204 @@ def {name}(graphdef, *states, key=None):
 
 
 class Values:
-    def __init__(self, group: Group, editors: Editors, *, is_bare: bool):
+    def __init__(self, group: Group, *, is_bare: bool, is_saved: bool):
         """`is_bare`: nothing looks into the variables, so they need no `{"params": ...}` round them."""
-        self.group, self.program, self.editors, self.is_bare = group, group.program, editors, is_bare
-        self.renamed: dict[Place, str] = {}
+        self.group, self.program, self.editor, self.is_bare = group, group.program, group.editors.of, is_bare
+        self.has_field = "apply_fn" in group.functions.places
         # `nnx.TrainState` would add its graphdef to what is saved.
-        self.keeps_function = "apply_fn" in group.functions.places and saves_weights(self.program)
-
-    def editor(self, node: ast.AST) -> Editor:
-        return self.editors[self.program.file(node)]
+        self.keeps_function = self.has_field and is_saved
 
     def write(self) -> None:
         group = self.group
-        self._check_weights()
         self._rename_variables()
         for use in group.uses:
             self._split(use)
-        jitted = {
-            ast.unparse(statement.targets[0]): self._override(statement) for statement in group.overrides
-        }
+        jitted = [call for statement in group.overrides for call in self._override(statement)]
         for member in group.transformed:
             if self.program.statement(member) not in group.overrides:
-                self.editor(member).replace(member, self._function(member))
+                self.editor(member).replace(
+                    member, f"lambda variables, *args, **kwargs: {self._applied(member)}"
+                )
         for member in group.passed:
-            editor = self.editor(member)
-            bound = (
-                f"{editor.spell('functools.partial')}({self._merge(editor)}, {{}})"
-                if self.keeps_function
-                else "{}"
-            )
-            editor.replace(member, bound.format(editor[member.value]))
-        for call, receiver in group.applies.items():
-            override, name = jitted.get(ast.unparse(call.func), (None, ""))
-            if (
-                override
-                and self.program.file(call) is self.program.file(override)
-                and call.lineno > override.lineno
-            ):
-                self._call_jitted(call, name)
-            else:
-                self._apply(call, receiver)
-        if "apply_fn" in group.functions.places and not self.keeps_function:
+            editor, graphdef = self.editor(member), self.editor(member)[member.value]
+            if self.keeps_function:
+                graphdef = editor.call(editor.spell("functools.partial"), self._merge(editor), graphdef)
+            editor.replace(member, graphdef)
+        for call in (call for call in group.applies if call not in jitted):
+            self._apply(call, group.applies[call])
+        if self.has_field and not self.keeps_function:
             self._swap_train_state()
-
-    def _check_weights(self) -> None:
-        """`nnx.merge` takes exactly the model's weights, in plain dicts. Linen also took more, and frozen ones."""
-        known = {name for model in self.group.models for member in model.family for name in member.weighted}
-        for end in weight_flow(self.program).ends:
-            parent = self.program.parent(end)
-            key = (
-                getattr(getattr(parent, "slice", None), "value", None) if not is_read(parent or end) else None
-            )
-            is_new = (
-                isinstance(key, str)
-                and key not in {*known, "kernel", "bias", "embedding", "scale", "params"}
-                and not key[-1:].isdigit()
-            )
-            if (
-                is_new
-                or self.program.called(parent).endswith((".freeze", ".FrozenDict"))
-                or isinstance(parent, ast.BinOp)
-                and isinstance(parent.op, ast.BitOr)
-            ):
-                raise Unfit(end)
-        for node, _ in weight_flow(self.program).reached:
-            if (
-                isinstance(node, ast.Dict)
-                and None in node.keys
-                and "params" not in [getattr(k, "value", "") for k in node.keys]
-            ):
-                raise Unfit(node)
 
     def _rename_variables(self) -> None:
         """A variable that held the model now holds its graphdef, and is named so where no caller names it."""
-        group, program = self.group, self.program
-        by_keyword = {keyword.arg for keyword in program.all(ast.keyword)}
-        places = [
-            p
-            for p in group.places
-            if not isinstance(p, str) and not (self.keeps_function and p in group.functions.places)
-        ]
-        for scope, name in places:
-            nodes = [*(binding.node for binding in scope.bindings[name]), *scope.uses(name)]
-            is_shared = any(program.file(read) is not scope.file for read in reads(program, (scope, name)))
-            is_named = isinstance(nodes[0], ast.arg) and name in by_keyword and name != "apply_fn"
-            if (
-                name.endswith("def")
-                or is_shared
-                or is_named
-                or any(name in n.names for n in program.all(ast.Global))
-            ):
+        program, kept = self.program, self.group.functions.places if self.keeps_function else ()
+        fixed = {keyword.arg for keyword in program.all(ast.keyword)} - {"apply_fn"}
+        variables = [place for place in self.group.places if not isinstance(place, str) and place not in kept]
+        for scope, name in variables:
+            nodes, editor = [scope.bindings[name][0].node, *scope.uses(name)], self.editor(scope.node)
+            is_shared = any(program.file(read) is not scope.file for read in program.reads((scope, name)))
+            is_shared |= any(name in s.names for s in program.all(ast.Global) + program.all(ast.Nonlocal))
+            if name.endswith("def") or is_shared or isinstance(nodes[0], ast.arg) and name in fixed:
                 continue
-            editor = self.editors[scope.file]
-            is_alone = sum(other is scope for other, _ in places) == 1 and not any(
-                o is not scope and o.node in scope.file.ancestors(scope.node) for o, _ in places
-            )
-            is_alone &= "graphdef" not in editor.variables.get(scope.node, ()) and name != "apply_fn"
-            inner = scope.node.body[0] if isinstance(scope.node.body, list) else nodes[-1]  # type: ignore[attr-defined]
-            new = (
-                "graphdef"
-                if name == "apply_fn"
-                else new_name(editor, inner, "graphdef" if is_alone else f"{name}_graphdef")
-            )
-            self.renamed[scope, name] = new
+            around = [scope.node, *scope.file.ancestors(scope.node)]
+            is_alone = sum(other.node in around for other, _ in variables) == 1
+            is_alone &= not any("graphdef" in editor.variables.get(node, ()) for node in around)
+            wish = "graphdef" if is_alone else f"{name}_graphdef"
+            new = "graphdef" if name == "apply_fn" else editor.new_name(nodes[-1], wish, scope)
             editor.freed.setdefault(scope.node, set()).add(name)
             for node in nodes:
                 has_type = isinstance(node, ast.arg) and node.annotation
                 editor.replace(node, f"{new}: {editor.spell('flax.nnx.GraphDef')}" if has_type else new)
 
     def _split(self, use: Use) -> None:
-        program, editor, model = self.program, self.editor(use.call), use.model
-        inits, statement = sorted(self.group.inits[use], key=editor.file.span), program.statement(use.call)
-        assert model
-        if not inits or len({(*map(ast.unparse, init.args[1:]),) for init in inits}) > 1:
-            raise Unfit(use.call)
-        target = remove_construction(self.group, use, inits[0], editor)
-        nnx, has_rest = editor.spell("flax.nnx"), bool(model.streams or model.has_statistics)
+        program, editor, model = self.program, self.editor(use.call), use.models[0]
+        inits = sorted(self.group.inits[use], key=lambda call: (call.lineno, call.col_offset))
+        need(len({(*map(unparse, init.args[1:]), *map(unparse, init.keywords)) for init in inits}) == 1)
+        need(all(program.file(init) is editor.file for init in inits))
+        graphdef, nnx = self.group.take_construction(use, inits[0]), editor.spell("flax.nnx")
+        stem = f"{last_part(unparse(use.call.args[0])).lower()}_" * (len(self.group.uses) > 1)
         for init in inits:
-            statement, parent = program.statement(init), program.parent(init)
-            picked = (
-                parent.slice.value
-                if isinstance(parent, ast.Subscript) and isinstance(parent.slice, ast.Constant)
-                else None
+            statement, built = program.statement(init), self.group.construction(use, init)
+            whole = (
+                program.parent(init)
+                if unparse(program.parent(init)) == f"{unparse(init)}['params']"
+                else init
             )
-            whole = parent if picked == "params" else init
-            assert whole
-            names = (
-                statement.targets if isinstance(statement, ast.Assign) and statement.value is whole else []
-            )
-            is_direct = (
-                len(names) == 1 and isinstance(names[0], ast.Name) and (whole is parent or self.is_bare)
-            )
-            built = construction(use, init, editor)
-            if init is not inits[0] and not has_rest:
-                weights = f"{nnx}.state({built})"
-            else:
-                stem = (
-                    ast.unparse(use.call.args[0]).rpartition(".")[2].lower() + "_"
-                    if len(self.group.uses) > 1
-                    else ""
+            is_bare = whole is not init or self.is_bare
+            match statement:
+                case ast.Assign([ast.Name(name)], value) if value is whole and is_bare:
+                    states = {"Param": name}
+                case _ if init is not inits[0] and not model.streams and not model.has_statistics:
+                    states = {}
+                case _:
+                    states = {"Param": editor.new_name(init, f"{stem}params")}
+            if model.has_statistics:
+                states["BatchStat"] = editor.new_name(init, f"{stem}batch_stats")
+            if model.streams:
+                is_used = any(map(is_read, editor.file.mentions.get("_", ())))
+                states["RngState"] = editor.new_name(init, "_streams") if is_used else "_"
+            if states:
+                split = editor.call(
+                    f"{nnx}.split", built, *(f"{nnx}.{kind}" for kind in states if len(states) > 1)
                 )
-                weights = editor[names[0]] if is_direct else new_name(editor, init, stem + "params")
-                parts = [(weights, f"{nnx}.Param")] if has_rest else [(weights, "")]
-                if model.has_statistics:
-                    parts.append(
-                        (statistics := new_name(editor, init, stem + "batch_stats"), f"{nnx}.BatchStat")
-                    )
-                if model.streams:
-                    parts.append(
-                        (
-                            (
-                                new_name(editor, init, "_")
-                                if "_" in editor.file.mentions
-                                and any(map(is_read, editor.file.mentions["_"]))
-                                else "_"
-                            ),
-                            f"{nnx}.RngState",
-                        )
-                    )
-                filters = "".join(f", {kind}" for _, kind in parts if kind)
-                editor.above[statement].append(
-                    f"{target}, {', '.join(n for n, _ in parts)} = {nnx}.split({built}{filters})"
-                )
-            code = f"{nnx}.to_pure_dict({weights})"
-            if whole is init and not self.is_bare:
-                rest = (
-                    f", {editor.string('batch_stats')}: {nnx}.to_pure_dict({statistics})"
-                    if model.has_statistics
-                    else ""
-                )
-                code = f"{{{editor.string('params')}: {code}{rest}}}"
-            editor.replace(whole, code)
+                editor.above[statement].append(f"{graphdef}, {', '.join(states.values())} = {split}")
+            kinds = {
+                "params": states.get("Param", f"{nnx}.state({built})"),
+                "batch_stats": states.get("BatchStat"),
+            }
+            trees = {
+                editor.string(name): f"{nnx}.to_pure_dict({state})" for name, state in kinds.items() if state
+            }
+            entries = ", ".join(f"{name}: {tree}" for name, tree in trees.items())
+            editor.replace(whole, [*trees.values()][0] if is_bare else f"{{{entries}}}")
 
     def _merge(self, editor: Editor) -> str:
         if not self.group.streams:
             return editor.spell("flax.nnx.merge")
         if "merge" not in editor.helpers:
-            name = editor.helpers["merge"] = new_name(editor, editor.file.tree.body[0], "merge_model")
+            body, spell = editor.file.tree.body, editor.spell
+            name = editor.helpers["merge"] = editor.new_name(body[0], "merge_model")
             code = _MERGE.format(
-                name=name,
-                nnx=editor.spell("flax.nnx"),
-                key=editor.string("key"),
-                zero=editor.spell("jax.numpy.uint32"),
+                name=name, nnx=spell("flax.nnx"), key=editor.string("key"), zero=spell("jax.numpy.uint32")
             )
-            first = min(
-                n.lineno
-                for n in (*self.group.applies, *self.group.passed)
-                if self.program.file(n) is editor.file
-            )
-            body = editor.file.tree.body
-            before = [s for s in body if s.end_lineno < first]  # type: ignore[operator]
-            is_definition = isinstance(body[len(before)], ast.FunctionDef | ast.ClassDef)
-            anchors = [
-                s
-                for s in before
-                if isinstance(s, ast.Import | ast.ImportFrom | ast.ClassDef) or is_definition
+            # After the last import or class that precedes the first model.
+            uses = [
+                node for flow in self.group.flows for node, _ in flow.reached if self.editor(node) is editor
             ]
-            editor.below[anchors[-1]].append(code)
+            before = [s for s in body if (s.end_lineno or 0) < min(node.lineno for node in uses)]
+            anchors = [s for s in before if isinstance(s, ast.Import | ast.ImportFrom | ast.ClassDef)]
+            editor.below[need(anchors)[-1]].append(code)
         return editor.helpers["merge"]
 
-    def _states(self, variables: ast.expr, editor: Editor) -> list[str]:
-        if self.is_bare:
-            return [editor[variables]]
+    def _states(self, variables: ast.expr) -> list[str]:
+        editor = self.editor(variables)
         if not self.group.has_statistics:
-            return [entry(self.program, editor, variables, "params")]
-        if not isinstance(variables, ast.Dict):
-            return [f"*{editor[variables]}.values()"]
-        if not {getattr(key, "value", None) for key in variables.keys} <= {"params", "batch_stats", None}:
-            raise Unfit(variables)
-        return [
-            editor[value] if key else f"*{editor[value]}.values()"
-            for key, value in zip(variables.keys, variables.values)
-        ]
+            return [editor[variables] if self.is_bare else self.group.entry(variables, "params")]
+        pairs = (
+            [*zip(variables.keys, variables.values)]
+            if isinstance(variables, ast.Dict)
+            else [(None, variables)]
+        )
+        need(all(key is None or getattr(key, "value", "") in ("params", "batch_stats") for key, _ in pairs))
+        need(
+            len(pairs) <= 2 and (pairs[0][0] or len(pairs) == 1)
+        )  # a later entry would replace an earlier one
+        return [editor[value] if key else f"*{editor[value]}.values()" for key, value in pairs]
 
     def _apply(self, call: ast.Call, receiver: ast.expr) -> None:
-        editor, mutable = self.editor(call), keywords(call).get("mutable")
-        key = key_of(self.group, call, editor)
-        arguments = (
-            [*self._states(call.args[0], editor), *([f"key={key}"] if key else [])] if call.args else []
-        )
+        group, editor, statement = self.group, self.editor(call), self.program.statement(call)
+        arguments = [*self._states(need(call.args)[0]), *(f"key={key}" for key in [group.key(call)] if key)]
         if self.keeps_function and receiver is call.func:
             merged = editor.call(editor[receiver], *arguments)
         else:
             merged = editor.call(self._merge(editor), receiver, *arguments)
-        if mutable is None or ast.unparse(mutable) == "False":
-            editor.replace(call, invocation(self.group, call, editor, merged))
-            return
-        statement, (output, updates) = self.program.statement(call), unpacked(self.group, call, editor)
-        if ast.unparse(updates) == "_":
-            editor.replace(statement, f"{editor[output]} = {invocation(self.group, call, editor, merged)}")
-            return
-        scope, nnx = self.program.scope(call).node, editor.spell("flax.nnx")
-        model = editor.helpers[scope] = editor.helpers.get(scope) or new_name(editor, call, "model")
+        if unparse(keywords(call).get("mutable", ast.Constant(False))) == "False":
+            return editor.replace(call, group.invocation(call, merged))
+        output, updates = group.unpacked(call)
+        if unparse(updates) == "_":
+            return editor.replace(statement, f"{editor[output]} = {group.invocation(call, merged)}")
+        scope, nnx = self.program.scope(call), editor.spell("flax.nnx")
+        model = editor.helpers[scope] = editor.helpers.get(scope) or editor.new_name(call, "model")
         statistics = (
-            f"{{{editor.string('batch_stats')}: {nnx}.to_pure_dict({nnx}.state({model}, {nnx}.BatchStat))}}"
+            f"{editor.string('batch_stats')}: {nnx}.to_pure_dict({nnx}.state({model}, {nnx}.BatchStat))"
         )
-        lines = [f"{model} = {merged}", f"{editor[output]} = {invocation(self.group, call, editor, model)}"]
-        editor.replace(statement, "\n".join([*lines, f"{editor[updates]} = {statistics}"]))
+        lines = [f"{model} = {merged}", f"{editor[output]} = {group.invocation(call, model)}"]
+        editor.replace(statement, "\n".join([*lines, f"{editor[updates]} = {{{statistics}}}"]))
 
-    def _function(self, member: ast.Attribute) -> str:
-        """`model.apply` as a function, for a transform."""
-        editor = self.editor(member)
-        if (
-            self.group.streams
-            or self.group.has_statistics
-            or has_hidden_options(self.group, OPTIONS)
-            or "static" in ast.unparse(self.program.parent(member) or member)
-        ):
-            raise Unfit(member)
+    def _applied(self, member: ast.Attribute) -> str:
+        """The body of a function that stands for `model.apply` under a transform."""
+        group, editor = self.group, self.editor(member)
+        need(not group.streams and not group.has_statistics and not group.has_hidden(OPTIONS))
+        need("static" not in unparse(self.program.parent(member)))
         weights = "variables" if self.is_bare else f"variables[{editor.string('params')}]"
-        return f"lambda variables, *args, **kwargs: {self._merge(editor)}({editor[member.value]}, {weights})(*args, **kwargs)"
+        return f"{self._merge(editor)}({editor[member.value]}, {weights})(*args, **kwargs)"
 
-    def _override(self, statement: ast.Assign) -> tuple[ast.Assign, str]:
-        """`model.apply = jax.jit(model.apply)` becomes a jitted function."""
-        editor, target, value = self.editor(statement), statement.targets[0], statement.value
-        if self.program.called(value) != "jax.jit" or ast.unparse(value) != f"{ast.unparse(value.func)}({ast.unparse(target)})":  # type: ignore[attr-defined]
-            raise Unfit(statement)
-        assert (
-            isinstance(target, ast.Attribute)
-            and isinstance(value, ast.Call)
-            and isinstance(value.args[0], ast.Attribute)
-        )
-        if not isinstance(target.value, ast.Name) or not editor.file.owns_its_lines(statement):
-            raise Unfit(statement)
-        name = new_name(editor, statement, target.value.id)
-        body = self._function(value.args[0]).partition(": ")[2]
-        editor.replace(
-            statement, f"\n@{editor[value.func]}\ndef {name}(variables, *args, **kwargs):\n    return {body}"
-        )
-        return statement, name
-
-    def _call_jitted(self, call: ast.Call, name: str) -> None:
-        receiver = self.group.applies[call]
-        overrides = [s.targets[0].value for s in self.group.overrides]  # type: ignore[attr-defined]
-        if {*OPTIONS} & keywords(call).keys() or not any(
-            self.program.bindings(receiver) is self.program.bindings(o) for o in overrides
-        ):
-            raise Unfit(call)
-        self.editor(call).replace(call.func, name)
+    def _override(self, statement: ast.Assign) -> list[ast.Call]:
+        """`model.apply = jax.jit(model.apply)` becomes a jitted function. Returns the calls that go to it."""
+        program, editor = self.program, self.editor(statement)
+        match statement:
+            case ast.Assign(
+                [ast.Attribute(ast.Name(name) as model)], ast.Call(jit, [ast.Attribute() as member], [])
+            ):
+                need(program.external(jit) == "jax.jit" and unparse(member) == f"{name}.apply")
+                need(
+                    editor.file.owns_its_lines(statement)
+                    and statement in editor.file.block_of(program.statement(program.bindings(model)[0].node))
+                )
+            case _:
+                raise Unfit(statement)
+        name = editor.new_name(statement, name)
+        header = f"\n@{editor[jit]}\ndef {name}(variables, *args, **kwargs):"
+        editor.replace(statement, f"{header}\n    return {self._applied(member)}")
+        calls = [
+            c
+            for c, receiver in self.group.applies.items()
+            if program.bindings(receiver) is program.bindings(model)
+        ]
+        for call in (calls := [call for call in calls if call.lineno > statement.lineno]):
+            need(keywords(call).keys().isdisjoint(OPTIONS))
+            editor.replace(call.func, name)
+        return calls
 
     def _swap_train_state(self) -> None:
         """`apply_fn` becomes `graphdef`, which is what `nnx.TrainState` calls it."""
         program = self.program
-        states = [node for node, name in program.library_names.items() if name == TRAIN_STATE]
-        states += [n.value for n, name in program.library_names.items() if name.startswith(f"{TRAIN_STATE}.")]  # type: ignore[attr-defined]
-        for node in states:
-            self.editor(node).replace(node, self.editor(node).spell("flax.nnx.TrainState"))
-            self.editor(node).imports.shadowed.add(ast.unparse(node))
+        for node in (*program.all(ast.Name), *program.all(ast.Attribute)):
+            if program.external(node) == TRAIN_STATE and is_read(node):
+                self.editor(node).replace(node, self.editor(node).spell("flax.nnx.TrainState"))
+                self.editor(node).imports.shadowed.add(unparse(node))
         for member in program.mentions("apply_fn", ast.Attribute):
             self.editor(member).replace(member, f"{self.editor(member)[member.value]}.graphdef")
-        for keyword in program.all(ast.keyword):
-            if keyword.arg == "apply_fn":
-                call, editor = program.enclosing(keyword, ast.Call), self.editor(keyword)
-                is_first = (
-                    call
-                    and not call.args
-                    and call.keywords[0] is keyword
-                    and getattr(call.func, "attr", "") == "create"
-                )
-                editor.replace(keyword, ("" if is_first else "graphdef=") + editor[keyword.value])
-        others = [
-            *program.mentions("apply_fn", ast.Name),
-            *(a for a in program.all(ast.arg) if a.arg == "apply_fn"),
-        ]
-        others += [node for node in program.all(ast.Constant) if node.value == "apply_fn"]
-        for other in others:
+        for keyword in (keyword for keyword in program.all(ast.keyword) if keyword.arg == "apply_fn"):
+            is_first = unparse(program.parent(keyword)).partition("(apply_fn=")[0].endswith(".create")
+            is_own = any(method.name == "create" for method in program.all(ast.FunctionDef))
+            editor = self.editor(keyword)
+            editor.replace(keyword, ("" if is_first and not is_own else "graphdef=") + editor[keyword.value])
+        named = [node for node in program.all(ast.arg) if node.arg == "apply_fn"]
+        for other in (*program.mentions("apply_fn", ast.Name), *named):
             editor, field = self.editor(other), program.parent(other)
             if isinstance(field, ast.AnnAssign) and isinstance(program.parent(field), ast.ClassDef):
                 editor.replace(other, "graphdef")
                 editor.replace(field.annotation, editor.spell("flax.nnx.GraphDef"))
-            elif other not in editor.replaced:
-                raise Unfit(other)
-
-
-def remove_construction(group: Group, use: Use, init: ast.Call, editor: Editor) -> str:
-    """Removes the assignment of the model, and returns its target, which must not be read before `init`."""
-    program, statement = group.program, group.program.statement(use.call)
-    if not isinstance(statement, ast.Assign) or len(statement.targets) != 1:
-        raise Unfit(statement)
-    pairs = [(statement.targets[0], statement.value)]
-    if isinstance(statement.value, ast.Tuple) and isinstance(statement.targets[0], ast.Tuple):
-        pairs = list(zip(statement.targets[0].elts, statement.value.elts))
-    targets = {value: target for target, value in pairs}
-    if not targets.keys() <= {other.call for other in group.uses} or use.call not in targets:
-        raise Unfit(statement)
-    start, end = statement.end_lineno or 0, program.statement(init).lineno
-    is_early = any(program.file(n) is editor.file and start < n.lineno < end for n, _ in use.flow.reached)
-    receiver = next(n for n in ast.walk(init.func) if getattr(n, "attr", "") == "init").value  # type: ignore[attr-defined]
-    if is_early or ast.unparse(receiver) != ast.unparse(targets[use.call]):
-        raise Unfit(init)
-    editor.replace(statement, "")
-    return editor[targets[use.call]]
-
-
-def unpacked(group: Group, call: ast.Call, editor: Editor) -> list[ast.expr]:
-    """The two targets of `output, updates = apply(..., mutable=["batch_stats"])`."""
-    statement, mutable = group.program.parent(call), ast.unparse(keywords(call)["mutable"]).strip("[](),")
-    match statement:
-        case ast.Assign([ast.Tuple([_, ast.Name()] as targets)]) if mutable == "'batch_stats'":
-            if all(model.has_statistics for model in group.models) and editor.file.owns_its_lines(statement):
-                return targets
-    raise Unfit(call)
+            need(other in editor.replaced)
+        need(all(node.value != "apply_fn" for node in program.all(ast.Constant)))

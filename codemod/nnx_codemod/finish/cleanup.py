@@ -11,7 +11,7 @@ from typing import Any
 from nnx_codemod.callers.editor import Editors
 from nnx_codemod.callers.models import Model
 from nnx_codemod.callers.placement import NewModules
-from nnx_codemod.callers.program import ADAPTER, Program, is_within, keywords, programs
+from nnx_codemod.callers.program import ADAPTER, READERS, Program, is_within, keywords, programs
 from nnx_codemod.finish.layers import COPIED, STEM, layers_module
 from nnx_codemod.finish.shelf import SHELF, data_of, data_source, shelved
 from nnx_codemod.project.file import File
@@ -21,8 +21,6 @@ from nnx_codemod.project.outcomes import FileError
 from nnx_codemod.project.sources import Sources
 
 _LIBRARIES = ("flax.linen", "nnx_runtime")
-#: These read the data of whatever model they are given.
-_READERS = ("nnx_runtime.load_linen_variables", "nnx_runtime.to_linen_variables", "nnx_runtime.checkpoint")
 #: Linen only passes these on.
 _BOXES = ("Partitioned", "with_partitioning", "get_partition_spec", "get_sharding", "unbox")
 _TWINS = RENAMED | {name: f"flax.core.meta.{name}" for name in _BOXES} | {"meta": "flax.core.meta"}
@@ -79,7 +77,7 @@ def finish(sources: Sources, may_change: Callable[[Path], bool] = lambda path: T
     index, cleanup, copied = Index(sources), Cleanup(), dict[str, str]()
     found = programs(index, b"linen", b"nnx_runtime")
     for program in found:
-        editors, needed = Editors(index), _needed_data(program)
+        editors, needed = Editors(program), _needed_data(program)
         files = [file for file in program.files if may_change(file.path)]
         # A file that cannot be read may hold an adapter.
         for cls in (cls for file in files for cls in file.classes if cls not in needed and not index.errors):
@@ -140,7 +138,7 @@ def _needed_data(program: Program) -> dict[ast.ClassDef, ast.expr]:
             roots = [root, *(cls for cls in classes if _is_passed_on(program, cls))]
             needed |= {member.node: node for cls in roots for member in Model(program, cls).family}
         elif (
-            is_within(name, ADAPTER, *_READERS)
+            is_within(name, ADAPTER, *READERS)
             or isinstance(call, ast.Call)
             and "needs_path" in keywords(call)
         ):
