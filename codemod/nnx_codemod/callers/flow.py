@@ -38,9 +38,9 @@ class Flow:
         match parent := self.program.parent(node):
             case ast.Assign(targets):
                 for target in targets:
-                    self._store(target, nesting)
+                    self.store(target, nesting)
             case ast.AnnAssign(target) | ast.NamedExpr(target):
-                self._store(target, nesting)
+                self.store(target, nesting)
             case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
                 self.follow(parent, (items.index(node), *nesting))
             case ast.Tuple() | ast.List() | ast.Dict() | ast.ListComp() | ast.DictComp():
@@ -52,7 +52,7 @@ class Flow:
                     self._stray(parent, nesting[1:])
             case ast.For(target) | ast.comprehension(target) if nesting:
                 self.is_direct = False
-                self._store(target, nesting[1:])
+                self.store(target, nesting[1:])
             case ast.Return():
                 function = self.program.enclosing(parent, ast.FunctionDef)
                 self.is_direct = False
@@ -71,7 +71,7 @@ class Flow:
         self.is_direct &= not nesting
         self.ends.append(node)
 
-    def _store(self, target: ast.expr, nesting: Nesting) -> None:
+    def store(self, target: ast.AST, nesting: Nesting) -> None:
         match target:
             case ast.Name(name) if bindings := self.program.bindings(target):
                 self._enter((bindings[0].scope, name), nesting)
@@ -81,10 +81,10 @@ class Flow:
                 is_exact = nesting[0] is not None and not any(isinstance(i, ast.Starred) for i in items)
                 self.is_direct &= is_exact
                 for item in items[nesting[0] :][:1] if is_exact else items:
-                    self._store(item, nesting[1:])
+                    self.store(item, nesting[1:])
             case ast.Subscript(holder):
                 self.is_direct = False
-                self._store(holder, (None, *nesting))
+                self.store(holder, (None, *nesting))
             case _:
                 self.is_direct = False
 

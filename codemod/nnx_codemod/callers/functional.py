@@ -49,11 +49,11 @@ def write_functional(uses: Sequence[Use], editors: Editors, modules: NewModules,
     homes = modules.provide(program, dict.fromkeys(editors.of(use.call) for use in uses), "functional", code)
     for use in uses:
         editor, func = editors.of(use.call), use.call.func
-        name = editor.imports.add(homes[editor], "Functional")
+        name = editor.imports.add(homes[editor], "Functional", "Functional")
         editor.replace(func.value if use.is_class and isinstance(func, ast.Attribute) else func, name)
-        for keyword in use.call.keywords:
-            if keyword.arg in ("name", "parent") and use.model and keyword.arg not in use.model.parameters:
-                editor.replace(keyword, "")
+        kept = [k for k in use.call.keywords if k.arg not in ("name", "parent") or k.arg in use.models[0].parameters]
+        if kept != use.call.keywords:
+            editor.replace(use.call, editor.call(name, *use.call.args, *kept))
         for end in use.flow.ends:
             if (
                 isinstance(call := program.parent(end), ast.Call)
@@ -67,7 +67,7 @@ def write_functional(uses: Sequence[Use], editors: Editors, modules: NewModules,
 def add_member(editors: Editors, model: Model, code: str) -> None:
     """After the class's own code, and before its migration data."""
     own = [s for s in model.node.body if not (isinstance(s, ast.Assign) and unparse(s).startswith("linen_"))]
-    editors.of(model.node).below[(own or model.node.body)[-1]].append(f"\n{code}")
+    editors.of(model.node).insert((own or model.node.body)[-1], code, "after", gap=1)
 
 
 class _Needs(cst.CSTTransformer):
@@ -142,11 +142,11 @@ class _Needs(cst.CSTTransformer):
             return cst.parse_expression(self.constants[updated_node.value])
         if not isinstance(updated_node, cst.Module | cst.IndentedBlock):
             return updated_node
-        body, is_spaced = list[Any](), False
+        body, is_spaced, is_inner = list[Any](), False, not isinstance(updated_node, cst.Module)
         for statement in list[Any](updated_node.body):
             comments = [line for line in statement.leading_lines if line.comment]
             tests = [line for line in comments if line.comment.value.startswith(_WHEN)]
-            is_spaced = bool(body) and (is_spaced or len(comments) < len(statement.leading_lines))
+            is_spaced = bool(body) and (is_spaced and not is_inner or len(comments) < len(statement.leading_lines))
             if all(self._holds(line.comment.value.removeprefix(_WHEN)) for line in tests):
                 lines = [cst.EmptyLine(indent=False)] * is_spaced + [c for c in comments if c not in tests]
                 body.append(statement.with_changes(leading_lines=lines))

@@ -11,7 +11,7 @@ from keyword import iskeyword
 from nnx_codemod.callers.editor import Editor
 from nnx_codemod.callers.flow import Flow
 from nnx_codemod.callers.models import Model
-from nnx_codemod.callers.program import Program, is_read, is_within, last_part, own_attributes, parts
+from nnx_codemod.callers.program import Program, is_read, is_within, keywords, last_part, own_attributes, parts
 from nnx_codemod.callers.proofs import conditions
 
 TABLE = "weight_names"
@@ -32,7 +32,7 @@ NORMS = ("nnx_runtime.WeightNorm", "nnx_runtime.SpectralNorm")
 
 
 class Weights:
-    """Where weights may be: from each `init` and whatever is named like them, for as long as keys are kept."""
+    """Where weights may be: from each `init`, `apply` and gradient, and from whatever is named like them."""
 
     def __init__(self, program: Program):
         self.program, self.flow = program, Flow(program)
@@ -43,6 +43,13 @@ class Weights:
                     self.flow.follow(node)
                 elif words == ["init"] and (call := program.enclosing(node, ast.Call)):
                     self.flow.follow(call)
+        for call in program.all(ast.Call):
+            maker = program.only_value(call.func)
+            if isinstance(maker, ast.Call) and (name := program.called(maker)) in ("jax.grad", "jax.value_and_grad"):
+                self.flow.follow(call, (1,) if name != "jax.grad" else (0,) * ("has_aux" in keywords(maker)))
+            elif last_part(unparse(maker)) in ("apply", "apply_fn") and call.args:
+                for binding in (b for node in parts(call.args[0], ast.Name) for b in program.bindings(node)):
+                    self.flow.store(binding.node, ())
         self.users: list[tuple[ast.expr, ast.AST]] = []
         for end in self.flow.ends:
             user = program.parent(end)

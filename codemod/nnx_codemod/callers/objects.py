@@ -167,8 +167,11 @@ class Objects:
             need(all(first is program.bindings(call.args[0]) for first in firsts))
             need(is_step or [*map(program.external, function.decorator_list)] in ([], ["jax.jit"]))
             self._claim(self.file.scope_in(function))
-            editor.replace(parameter, "model, optimizer" if is_step else "model")
-            if is_step:
+            if not is_step:
+                editor.replace(parameter, "model")
+            else:
+                others = unparse(function.args).removeprefix(unparse(parameter))
+                editor.edits.headers[function] = editor.code(f"def {function.name}(model, optimizer{others}):")
                 self._bind(function)
                 self._update(function, parameter.arg)
             self._follow(self.file.scope_in(function), parameter.arg)
@@ -187,17 +190,17 @@ class Objects:
         if isinstance(decorator, ast.Call) and self.program.called(decorator) == "functools.partial":
             need(unparse(one(decorator.keywords)) in ("donate_argnums=0", "donate_argnums=(0,)"))
             decorator, options = one(decorator.args), ["donate_argnums=0"]
-        need(self.program.external(decorator) == "jax.jit")
+        need(self.program.external(decorator) == "jax.jit" and not function.returns)
         need(
             function.lineno < self.start.lineno
             or self.program.scope(function) is not self.program.scope(self.start)
         )
-        self.editor.undecorated.add(function)
+        self.editor.edits.dropped.add(function.decorator_list[0])
         name = self.steps[function] = self.editor.new_name(self.start, f"jit_{function.name}")
         bound = self.editor.call(
             f"{self.nnx}.jit_partial", function.name, "model", "optimizer", *options, "graph=False"
         )
-        self.editor.below[self.start].append(f"{name} = {bound}")
+        self.editor.insert(self.start, f"{name} = {bound}", "after")
 
     def _update(self, function: ast.FunctionDef, state: str) -> None:
         """The step ends with `apply_gradients`, and a `return` with the new state first."""
@@ -237,7 +240,7 @@ class Objects:
         self.done |= {*ast.walk(evaluation.args[0])}
         editor.replace(gradient.func, self.nnx + program.called(gradient).removeprefix("jax"))
         if key := self.group.key(apply):
-            editor.above[program.statement(apply)].append(f"{self.nnx}.reseed(model, default={key})")
+            editor.insert(program.statement(apply), f"{self.nnx}.reseed(model, default={key})")
         if "mutable" not in keywords(apply):
             return
         # The statistics went from `apply`, as the loss's only extra output, to `apply_gradients`.

@@ -55,9 +55,9 @@ class NewModules(dict[Path, str]):
 def _styled(code: cst.Module, editor: Editor) -> str:
     import black
 
-    mode = black.Mode({black.TargetVersion.PY311}, line_length=max(editor.formatter.line_length, 100))
+    mode = black.Mode({black.TargetVersion.PY311}, line_length=max(editor.edits.style.line_length, 100))
     formatted = cst.parse_module(black.format_str(code.code, mode=mode))
-    return formatted.with_changes(default_indent=editor.formatter.unit).code
+    return formatted.with_changes(default_indent=editor.edits.style.unit).code
 
 
 def _import_root(program: Program, file: File) -> Path | None:

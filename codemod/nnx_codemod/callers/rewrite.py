@@ -144,7 +144,7 @@ class _Ladder:
 
     def _check_files(self, editors: Editors) -> None:
         for file, editor in editors.items():
-            if editor.has_edits and (cause := self.protection(file.path)):
+            if editor.edits.nodes and (cause := self.protection(file.path)):
                 raise Unfit(None, f"{file.path.name} would have to change, but {cause}", "flow-excluded")
 
 

@@ -132,7 +132,7 @@ class Group:
         for name, value in [*passed.items()][1:]:
             if not is_pure(self.program, value) and wanted.count(name) != 1:  # it has to run once, as before
                 spelled[name] = editor.new_name(init, f"example_{name}")
-                editor.above[self.program.statement(init)].append(f"{spelled[name]} = {editor[value]}")
+                editor.insert(self.program.statement(init), f"{spelled[name]} = {editor[value]}")
         sizes = SizeCode(self.program, editor, given, spelled)
         return [f"{size}={'None' if size in absent else sizes.code(rule)}" for size, rule in rules.items()]
 

@@ -9,14 +9,12 @@ import ast
 from ast import unparse
 
 from nnx_codemod.callers.editor import Editor
-from nnx_codemod.callers.program import Unfit, is_read, keywords, last_part, need
+from nnx_codemod.callers.program import Unfit, is_read, keywords, last_part, need, parts
 from nnx_codemod.callers.sites import OPTIONS, Group
 from nnx_codemod.callers.uses import Use
 
 TRAIN_STATE = "flax.training.train_state.TrainState"
-_MERGE = '''
-
-def {name}(graphdef, *states, key=None):
+_MERGE = '''def {name}(graphdef, *states, key=None):
     """`nnx.merge` for a model that draws random numbers. They come from `key`."""
     streams = {nnx}.state({nnx}.merge(graphdef, [None] * graphdef.num_leaves), {nnx}.RngState)
     if key is not None:
@@ -72,8 +70,7 @@ class Values:
             new = "graphdef" if name == "apply_fn" else editor.new_name(nodes[-1], wish, scope)
             editor.freed.setdefault(scope.node, set()).add(name)
             for node in nodes:
-                has_type = isinstance(node, ast.arg) and node.annotation
-                editor.replace(node, f"{new}: {editor.spell('flax.nnx.GraphDef')}" if has_type else new)
+                editor.replace(node, new)
 
     def _split(self, use: Use) -> None:
         program, editor, model = self.program, self.editor(use.call), use.models[0]
@@ -106,7 +103,7 @@ class Values:
                 split = editor.call(
                     f"{nnx}.split", built, *(f"{nnx}.{kind}" for kind in states if len(states) > 1)
                 )
-                editor.above[statement].append(f"{graphdef}, {', '.join(states.values())} = {split}")
+                editor.insert(statement, f"{graphdef}, {', '.join(states.values())} = {split}")
             kinds = {
                 "params": states.get("Param", f"{nnx}.state({built})"),
                 "batch_stats": states.get("BatchStat"),
@@ -132,7 +129,7 @@ class Values:
             ]
             before = [s for s in body if (s.end_lineno or 0) < min(node.lineno for node in uses)]
             anchors = [s for s in before if isinstance(s, ast.Import | ast.ImportFrom | ast.ClassDef)]
-            editor.below[need(anchors)[-1]].append(code)
+            editor.insert(need(anchors)[-1], code, "after", gap=2)
         return editor.helpers["merge"]
 
     def _states(self, variables: ast.expr) -> list[str]:
@@ -193,8 +190,8 @@ class Values:
             case _:
                 raise Unfit(statement)
         name = editor.new_name(statement, name)
-        header = f"\n@{editor[jit]}\ndef {name}(variables, *args, **kwargs):"
-        editor.replace(statement, f"{header}\n    return {self._applied(member)}")
+        header = f"@{editor[jit]}\ndef {name}(variables, *args, **kwargs):"
+        editor.replace(statement, f"{header}\n    return {self._applied(member)}", gap=1)
         calls = [
             c
             for c, receiver in self.group.applies.items()
@@ -211,7 +208,8 @@ class Values:
         for node in (*program.all(ast.Name), *program.all(ast.Attribute)):
             if program.external(node) == TRAIN_STATE and is_read(node):
                 self.editor(node).replace(node, self.editor(node).spell("flax.nnx.TrainState"))
-                self.editor(node).imports.shadowed.add(unparse(node))
+                for binding in program.bindings(node)[:-1]:  # a subclass of the same name hides the import
+                    self.editor(node).dropped_imports |= {*parts(binding.node, ast.alias)}
         for member in program.mentions("apply_fn", ast.Attribute):
             self.editor(member).replace(member, f"{self.editor(member)[member.value]}.graphdef")
         for keyword in (keyword for keyword in program.all(ast.keyword) if keyword.arg == "apply_fn"):
@@ -225,5 +223,5 @@ class Values:
             if isinstance(field, ast.AnnAssign) and isinstance(program.parent(field), ast.ClassDef):
                 editor.replace(other, "graphdef")
                 editor.replace(field.annotation, editor.spell("flax.nnx.GraphDef"))
-            need(other in editor.replaced)
+            need(other in editor.edits.replaced)
         need(all(node.value != "apply_fn" for node in program.all(ast.Constant)))

@@ -87,12 +87,12 @@ def finish(sources: Sources, may_change: Callable[[Path], bool] = lambda path: T
                     data_source(cls)
                 )
         copied |= _respell(program, files, editors, cleanup.modules, may_copy=not needed and not index.errors)
-        for file in files:
-            for alias in (alias for alias, _ in _imports(program) if program.file(alias) is file):
-                name = alias.asname or alias.name.partition(".")[0]
-                # An import under `try` may be a test for the library.
-                if not program.enclosing(alias, ast.Try) and not editors[file].imports.is_exported(name):
-                    editors[file].imports.dropped.add(name)
+        for alias in (alias for alias, _ in _imports(program) if program.file(alias) in files):
+            file, name = program.file(alias), alias.asname or alias.name.partition(".")[0]
+            is_used = name == "*" or file.scope_of(alias).uses(name) or index.may_be_imported_from(file, name)
+            # A package may export the name, and an import under `try` may be a test for the library.
+            if not is_used and file.path.stem != "__init__" and not program.enclosing(alias, ast.Try):
+                editors[file].dropped_imports.add(alias)
         cleanup.texts |= {
             file.path: text for file, editor in editors.items() if (text := editor.result()) != file.text
         }
@@ -193,8 +193,11 @@ def _respell(
     )
     for node, name in copies.items():
         editor = editors[program.file(node)]
-        editor.imports.shadowed.add(name)
-        editor.replace(node, editor.imports.add(homes[editor], name))
+        if isinstance(node, ast.Name):  # only its import changes
+            editor.dropped_imports |= {b.node for b in program.bindings(node) if isinstance(b.node, ast.alias)}
+            editor.edits.imports[homes[editor], name, node.id] = None
+        else:
+            editor.replace(node, editor.imports.add(homes[editor], name, name))
     paths = [path for path in modules if path.stem.startswith(STEM)]
     return {
         _key(program.index.sources, path, name): source for path in paths for name, source in data.items()
