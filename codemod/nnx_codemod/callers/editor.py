@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import textwrap
 from collections.abc import Iterator
 
@@ -98,8 +99,9 @@ class Editor:
     def result(self) -> str:
         for statement in dict.fromkeys(map(self.file.statement_of, self.dropped_imports)):
             assert isinstance(statement, ast.Import | ast.ImportFrom)
-            names = [alias for alias in statement.names if alias not in self.dropped_imports]
-            self.replace(statement, ast.unparse(type(statement)(**vars(statement) | {"names": names})) if names else "")
+            rest = copy.copy(statement)
+            rest.names = [alias for alias in statement.names if alias not in self.dropped_imports]
+            self.replace(statement, ast.unparse(rest) if rest.names else "")
         try:
             return rewritten(self.edits, self.index) if self.edits.nodes else self.file.text
         except Unsupported as error:

@@ -51,7 +51,11 @@ def write_functional(uses: Sequence[Use], editors: Editors, modules: NewModules,
         editor, func = editors.of(use.call), use.call.func
         name = editor.imports.add(homes[editor], "Functional", "Functional")
         editor.replace(func.value if use.is_class and isinstance(func, ast.Attribute) else func, name)
-        kept = [k for k in use.call.keywords if k.arg not in ("name", "parent") or k.arg in use.models[0].parameters]
+        kept = [
+            k
+            for k in use.call.keywords
+            if k.arg not in ("name", "parent") or k.arg in use.models[0].parameters
+        ]
         if kept != use.call.keywords:
             editor.replace(use.call, editor.call(name, *use.call.args, *kept))
         for end in use.flow.ends:
@@ -61,7 +65,9 @@ def write_functional(uses: Sequence[Use], editors: Editors, modules: NewModules,
             ):
                 editor = editors.of(call)
                 arguments = (f"{editor[end]}.apply", f"method={editor[call.args[0]]}")
-                editor.replace(call, editor.call(editor.spell("functools.partial"), *arguments, *call.keywords))
+                editor.replace(
+                    call, editor.call(editor.spell("functools.partial"), *arguments, *call.keywords)
+                )
 
 
 def add_member(editors: Editors, model: Model, code: str) -> None:
@@ -146,7 +152,9 @@ class _Needs(cst.CSTTransformer):
         for statement in list[Any](updated_node.body):
             comments = [line for line in statement.leading_lines if line.comment]
             tests = [line for line in comments if line.comment.value.startswith(_WHEN)]
-            is_spaced = bool(body) and (is_spaced and not is_inner or len(comments) < len(statement.leading_lines))
+            is_spaced = bool(body) and (
+                is_spaced and not is_inner or len(comments) < len(statement.leading_lines)
+            )
             if all(self._holds(line.comment.value.removeprefix(_WHEN)) for line in tests):
                 lines = [cst.EmptyLine(indent=False)] * is_spaced + [c for c in comments if c not in tests]
                 body.append(statement.with_changes(leading_lines=lines))

@@ -11,7 +11,15 @@ from keyword import iskeyword
 from nnx_codemod.callers.editor import Editor
 from nnx_codemod.callers.flow import Flow
 from nnx_codemod.callers.models import Model
-from nnx_codemod.callers.program import Program, is_read, is_within, keywords, last_part, own_attributes, parts
+from nnx_codemod.callers.program import (
+    Program,
+    is_read,
+    is_within,
+    keywords,
+    last_part,
+    own_attributes,
+    parts,
+)
 from nnx_codemod.callers.proofs import conditions
 
 TABLE = "weight_names"
@@ -45,7 +53,10 @@ class Weights:
                     self.flow.follow(call)
         for call in program.all(ast.Call):
             maker = program.only_value(call.func)
-            if isinstance(maker, ast.Call) and (name := program.called(maker)) in ("jax.grad", "jax.value_and_grad"):
+            if isinstance(maker, ast.Call) and (name := program.called(maker)) in (
+                "jax.grad",
+                "jax.value_and_grad",
+            ):
                 self.flow.follow(call, (1,) if name != "jax.grad" else (0,) * ("has_aux" in keywords(maker)))
             elif last_part(unparse(maker)) in ("apply", "apply_fn") and call.args:
                 for binding in (b for node in parts(call.args[0], ast.Name) for b in program.bindings(node)):

@@ -171,7 +171,9 @@ class Objects:
                 editor.replace(parameter, "model")
             else:
                 others = unparse(function.args).removeprefix(unparse(parameter))
-                editor.edits.headers[function] = editor.code(f"def {function.name}(model, optimizer{others}):")
+                editor.edits.headers[function] = editor.code(
+                    f"def {function.name}(model, optimizer{others}):"
+                )
                 self._bind(function)
                 self._update(function, parameter.arg)
             self._follow(self.file.scope_in(function), parameter.arg)

@@ -194,7 +194,9 @@ def _respell(
     for node, name in copies.items():
         editor = editors[program.file(node)]
         if isinstance(node, ast.Name):  # only its import changes
-            editor.dropped_imports |= {b.node for b in program.bindings(node) if isinstance(b.node, ast.alias)}
+            editor.dropped_imports |= {
+                b.node for b in program.bindings(node) if isinstance(b.node, ast.alias)
+            }
             editor.edits.imports[homes[editor], name, node.id] = None
         else:
             editor.replace(node, editor.imports.add(homes[editor], name, name))
