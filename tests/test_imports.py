@@ -1,28 +1,26 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
-#: A part of the codemod may import those on its own line and above.
-LAYERS = [
-    ("__init__", "project"),
-    ("analysis", "rules"),
-    ("emit",),
-    ("report", "plan"),
-    ("parallel",),
-    ("convert",),
-    ("callers",),
-    ("finish",),
-    ("verify",),
-    ("cli",),
-    ("__main__",),
-]
-#: Plain records, tables and text helpers, which count as the first layer.
-SHARED = ("report.model", "report.codes", "project.linen_names", "emit.formatting", "emit.wrapping")
+#: A part of the codemod may import those before it.
+LAYERS = (
+    "__init__ project symbolic rules discover interpret design rewrite pipeline report callers finish verify cli "
+    "commands __main__"
+).split()
+#: Of some phases, later ones see only the result.
+RESULTS = {"interpret": ("interpret.trace", "interpret.run", "interpret.shapes_only")}
+#: What the rewriter may know of the phases before it.
+FOR_THE_REWRITER = ("design.edits.edits", "interpret.trace.sites.Source", "discover.effects")
+MOST_FILES = 25
 NUMERICAL = {"jax", "jaxlib", "flax", "numpy", "optax", "orbax", "nnx_runtime"}
 
 
@@ -40,18 +38,49 @@ def imports(folder):
                 yield from ((module, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-def layer(name):
-    name = name.removeprefix("nnx_codemod.")
-    if name.startswith(SHARED):
-        return 0
-    numbers = [number for number, parts in enumerate(LAYERS) if name.partition(".")[0] in parts]
-    assert numbers, f"{name} needs a place in LAYERS"
-    return numbers[0]
+def own_imports():
+    """Within the codemod, without the package's name."""
+    pairs = ((module, name) for module, name in imports("codemod") if name.startswith("nnx_codemod."))
+    return [tuple(name.removeprefix("nnx_codemod.") for name in pair) for pair in pairs]
+
+
+def part(name):
+    first = name.partition(".")[0]
+    return "__init__" if first == "__version__" else first
 
 
 def test_no_part_imports_a_later_one():
-    own = [(module, name) for module, name in imports("codemod") if name.startswith("nnx_codemod.")]
-    assert [(module, name) for module, name in own if layer(name) > layer(module)] == []
+    assert [(a, b) for a, b in own_imports() if LAYERS.index(part(b)) > LAYERS.index(part(a))] == []
+
+
+def test_only_the_results_of_a_phase_leave_it():
+    crossing = [(a, b) for a, b in own_imports() if part(a) != part(b)]
+    assert [(a, b) for a, b in crossing if not b.startswith(RESULTS.get(part(b), ""))] == []
+    earlier = [b for a, b in crossing if part(a) == "rewrite" and part(b) not in ("project", "symbolic")]
+    assert earlier and [name for name in earlier if not name.startswith(FOR_THE_REWRITER)] == []
+
+
+@pytest.mark.parametrize("folder", ["codemod", "runtime"])
+def test_no_imports_form_a_circle(folder):
+    pairs = [(module.removesuffix(".__init__"), name) for module, name in imports(folder)]
+    graph = {module: set() for module, _ in pairs}
+    for module, name in pairs:
+        graph[module].add(name if name in graph else name.rpartition(".")[0])
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) >= len(graph)  # it raises for a circle
+
+
+def test_no_folder_is_too_full_to_take_in():
+    files = Counter(
+        path.parent for folder in ("codemod", "runtime") for path in (ROOT / folder).rglob("*.py")
+    )
+    assert [folder for folder, count in files.items() if count > MOST_FILES] == []
+
+
+def test_no_regular_expression_touches_the_code_that_is_written():
+    users = {module for module, name in imports("codemod") if name == "re"}
+    assert {module for module in users if ".rewrite." in module or ".edits." in module} <= {
+        "nnx_codemod.design.edits.slots"  # which takes names apart
+    }
 
 
 def test_only_the_verifier_imports_jax():

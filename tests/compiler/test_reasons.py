@@ -2,8 +2,8 @@
 
 import pytest
 
-from nnx_codemod import project as analysis
-from nnx_codemod import project as emit
+from nnx_codemod.design.edits import whole_project
+from nnx_codemod.pipeline import planner
 from nnx_codemod.report.codes import CODES
 from tests.compiler.case import CASES, Case
 from tests.compiler.harness import assert_computes_the_same, converted
@@ -33,8 +33,8 @@ def test_a_reason_names_its_line():
 
 @pytest.mark.parametrize(
     ("module", "step", "subject"),
-    [(analysis, "plan_class", lambda cls: cls), (emit, "write_family", lambda family: family[0].cls)],
-    ids=["analysis", "emit"],
+    [(planner, "plan_class", lambda cls: cls), (whole_project, "write_family", lambda family: family[0].cls)],
+    ids=["plan", "edits"],
 )
 def test_an_internal_error_costs_one_class(monkeypatch, module, step, subject):
     working = getattr(module, step)

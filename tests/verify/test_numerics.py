@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.initial import check_initial
 from nnx_codemod.verify.worker.numerics import PRECISIONS, Mismatch, check_values
+from nnx_codemod.verify.worker.worlds import Unusable
 
 
 def results(**outputs):

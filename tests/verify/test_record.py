@@ -12,8 +12,7 @@ from nnx_codemod.cli import main
 from nnx_codemod.verify.cases import load_cases
 from nnx_codemod.verify.settings import Tree
 from nnx_codemod.verify.worker.decode import Decoder
-from nnx_codemod.verify.worker.errors import Unusable
-from nnx_codemod.verify.worker.worlds import Version
+from nnx_codemod.verify.worker.worlds import Unusable, Version
 
 MODEL = """
 import dataclasses, enum, threading

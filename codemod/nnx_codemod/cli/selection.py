@@ -29,7 +29,7 @@ def compile_named(
     conversion = compiler(_only(sources, options, set().union(*candidates.values())))
     reported = {report.id for report in conversion.classes}
     for name, classes in candidates.items():
-        # A namesake that is not Linen, such as a PyTorch twin, makes no ambiguity.
+        # A namesake that is not Linen, such as a PyTorch form, makes no ambiguity.
         linen = {ClassId(found.path.resolve(), found.qualname) for found in classes & reported}
         if len(linen) > 1:
             choices = ", ".join(

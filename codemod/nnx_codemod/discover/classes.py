@@ -208,7 +208,7 @@ class ModuleClass:
 
     @cached_property
     def linen_layer(self) -> str:
-        """The layer of Linen's that it extends, or whose twin it does."""
+        """The layer of Linen's that it extends, or whose NNX form it does."""
         bases = (self.index.external_name(base, cls.file) for cls in self.lineage for base in cls.node.bases)
         names = (_LAYER_OF_NNX.get(base) or linen_name(base) for base in bases)
         return next((name for name in names if name in MODULE_CLASSES), "")

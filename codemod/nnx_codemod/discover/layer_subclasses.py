@@ -1,6 +1,6 @@
-"""Classes that extend one of Linen's layers, and can extend its NNX twin instead.
+"""Classes that extend one of Linen's layers, and can extend its NNX form instead.
 
-Such a class may add fields, change defaults, and override either `__call__` or `param`. It keeps the twin's constructor.
+Such a class may add fields, change defaults, and override either `__call__` or `param`. It keeps the NNX layer's constructor.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ def _in_fields(cls: ModuleClass, rule: LayerRule) -> Iterator[tuple[str, ast.AST
 def _in_methods(cls: ModuleClass, rule: LayerRule, flows: Flows) -> Iterator[tuple[str, ast.AST]]:
     call, param = cls.own_methods.get("__call__"), cls.own_methods.get("param")
     if call and (rule.flag or param or len(call.args.args) < 2):
-        yield "overrides `__call__` in a way that its twin cannot follow", call
+        yield "overrides `__call__` in a way that the NNX layer cannot follow", call
     if param and (
         rule.flag or len(rule.methods) > 1 or param.decorator_list or not weight_declaration(param)
     ):
@@ -127,7 +127,7 @@ def _in_methods(cls: ModuleClass, rule: LayerRule, flows: Flows) -> Iterator[tup
             user = cls.file.parent(node) or node
             if getattr(node, "id", "") == "self" and not ast.unparse(user).startswith("super("):
                 if not (isinstance(user, ast.Attribute) and user.attr in readable):
-                    yield f"uses {quoted(user)}, which its twin lacks or keeps in another form", node
+                    yield f"uses {quoted(user)}, which the NNX layer lacks or keeps in another form", node
             elif getattr(node, "id", "") == "super" and not _is_plain_base_call(cls, method, user):
                 yield f"uses `super()` in `{method.name}` for more than passing on the call", node
 
@@ -143,7 +143,7 @@ def _is_plain_base_call(cls: ModuleClass, method: ast.FunctionDef, base: ast.AST
 
 
 def _check_constructions(cls: ModuleClass, rule: LayerRule, flows: Flows) -> None:
-    """Code that stays Linen gets the adapter, which can only build what the twin can."""
+    """Code that stays Linen gets the adapter, which can only build what the NNX layer can."""
     for file in flows.classes.files.values():
         for node in file.mentions.get(cls.name, ()):
             call = file.parent(node)

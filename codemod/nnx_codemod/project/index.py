@@ -248,6 +248,8 @@ class Index:
         """A text search, which spares parsing each module behind a long list of star imports."""
         path = self._modules.get(package.path)
         raw = self.sources.raw(path) if path else b""
+        if name.startswith("_") and b"__all__" not in raw:
+            return False
         if not name.isascii() or name.encode() in raw:
             return True
         if path is None or b"import *" not in raw:

@@ -9,7 +9,7 @@ ACTIVATIONS = frozenset(
     "selu sigmoid silu soft_sign softmax softplus standardize swish tanh".split()
 )
 
-#: Names with a twin that computes the same.
+#: Those with an NNX name that computes the same.
 RENAMED: dict[str, str] = {
     **{
         name: f"flax.nnx.{name}"
@@ -60,7 +60,7 @@ SCOPE_BOUND = (
 #: Matches the last part of each name that needs a Linen scope.
 NEEDS_SCOPE = re.compile("|".join([*sorted(LIFTS | SCOPE_BOUND), "share_scope", r"\w+_with_axes"]))
 
-#: Modules with no NNX twin: they are held in `LinenToNNX`.
+#: Modules with no NNX form: they are held in `LinenToNNX`.
 LINEN_ONLY_LAYERS = frozenset(
     "ConvLocal ConvLSTMCell MGUCell Fp8DirectDotGeneralOp Fp8DotGeneral Fp8DotGeneralOp Fp8Einsum "
     "NANOOFp8DotGeneralOp".split()

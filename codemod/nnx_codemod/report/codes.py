@@ -30,7 +30,7 @@ CODES: dict[str, Code] = {
     ),
     "linen-base": Code(
         "Extends one of Linen's layers",
-        "A subclass of a dense, convolution, embedding or norm layer is converted if it adds fields, changes defaults, or wraps either `__call__` or `param`. This one needs more of the Linen layer than its NNX twin shares.",
+        "A subclass of a dense, convolution, embedding or norm layer is converted if it adds fields, changes defaults, or wraps either `__call__` or `param`. This one needs more of the Linen layer than its NNX form shares.",
         "Hold the layer as a child.",
     ),
     "unknown-base": Code(

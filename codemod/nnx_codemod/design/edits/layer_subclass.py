@@ -1,4 +1,4 @@
-"""Rewrites a subclass of one of Linen's layers as a subclass of its twin."""
+"""Rewrites a subclass of one of Linen's layers as a subclass of the NNX layer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from nnx_codemod.symbolic.symbols import Const, Sym, call, text
 
 
 class LayerConstructor(Constructor):
-    """Takes the twin's arguments, and is only written for new fields or defaults, or to correct its dtypes."""
+    """Takes the NNX layer's arguments, and is only written for new fields or defaults, or to correct its dtypes."""
 
     @property
     def rule(self) -> LayerRule:

@@ -183,17 +183,17 @@ class Slots:
             if other := next((s for s in named if _are_alternatives(s, slot, self.all)), None):
                 slot.singular, slot.name = other.singular, other.name
                 continue
-            twins = by_wish[wish]
+            namesakes = by_wish[wish]
             if (
                 is_given
-                and twins
+                and namesakes
                 and not slot.levels
-                and all(not t.levels and are_exclusive(t.site, slot.site) for t in twins)
+                and all(not t.levels and are_exclusive(t.site, slot.site) for t in namesakes)
             ):
-                slot.singular, slot.name = twins[0].singular, twins[0].name
-                twins.append(slot)
+                slot.singular, slot.name = namesakes[0].singular, namesakes[0].name
+                namesakes.append(slot)
                 continue
-            twins.append(slot)
+            namesakes.append(slot)
             numbers[wish, bool(slot.levels)] += 1
             others = (
                 [other for other, (name, _) in wishes.items() if name == wish and other is not slot]

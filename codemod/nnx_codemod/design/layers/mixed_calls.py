@@ -15,8 +15,12 @@ from nnx_codemod.symbolic.values import code_of
 def common_edit(node: ast.Call, wishes: list[tuple[Site, CallEdit]]) -> CallEdit | None:
     """One edit that serves all these layers, passing the flag to those of the class that takes it."""
     flagged = [(site, edit) for site, edit in wishes if edit]
-    twins = {site.target.rule.nnx if site.target.rule else "" for site, _ in flagged}
-    if len(twins) != 1 or not (twin := twins.pop()) or len({signature(edit) for _, edit in flagged}) > 1:
+    classes = {site.target.rule.nnx if site.target.rule else "" for site, _ in flagged}
+    if (
+        len(classes) != 1
+        or not (flagged_class := classes.pop())
+        or len({signature(edit) for _, edit in flagged}) > 1
+    ):
         return None
     edit = flagged[0][1]
     if edit != CallEdit(added=edit.added) or len(edit.added) != 1 or node.keywords or len(node.args) != 1:
@@ -25,8 +29,8 @@ def common_edit(node: ast.Call, wishes: list[tuple[Site, CallEdit]]) -> CallEdit
     if all(flag is not None and not is_call_time(flag) for flag in flags):
         return None  # it can stay with the constructor
     for site, own in wishes:
-        may_be_twin = (
-            site.target.rule.nnx == twin
+        may_be_it = (
+            site.target.rule.nnx == flagged_class
             if site.target.rule
             else not site.target.child or site.target.child.linen_layer
         )
@@ -38,11 +42,11 @@ def common_edit(node: ast.Call, wishes: list[tuple[Site, CallEdit]]) -> CallEdit
             or site.target.factory
             or site.target.lifts
             or not is_looked_up
-            or (may_be_twin and not own)
+            or (may_be_it and not own)
         ):
             return None
     (name, value), layer, given = edit.added[0], Source(node.func), Source(node.args[0])
-    test = call("isinstance", layer, Library(twin))
+    test = call("isinstance", layer, Library(flagged_class))
     if isinstance(node.args[0], ast.Name):
         return CallEdit(
             replacement=Cond(test, call(layer, given, **{name: Source(value)}), call(layer, given))

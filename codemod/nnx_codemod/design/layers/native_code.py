@@ -138,15 +138,15 @@ def _flax_layer(
             raise NoNnxForm("it is given what only Flax's own norms are known to take")
     site.decision.settings = rule.after(arguments)
     site.decision.settings |= precision.carry_settings(site, uses, dependencies)
-    twin, added = precision.nnx_class(trace, rule, site)
+    nnx_class, added = precision.nnx_class(trace, rule, site)
     if site.target.subclass or site.target.factory:  # which bring their own corrections
         added = {}
     if site.target.subclass:
-        twin, site.decision.settings = _class_code(site, site.target.subclass), {}
+        nnx_class, site.decision.settings = _class_code(site, site.target.subclass), {}
     elif has_own_cell:
-        twin = Library(OWN_CELL_RNN)
+        nnx_class = Library(OWN_CELL_RNN)
     arguments |= {name: code for name, code in added.items() if name not in arguments}
-    callee: Sym = site.target.callee if site.target.factory and site.target.callee else twin
+    callee: Sym = site.target.callee if site.target.factory and site.target.callee else nnx_class
     shared = (
         {}
         if rule.holds or rule.linen == "Einsum"

@@ -1,4 +1,4 @@
-"""Subclasses of layers that may get, through `*args` or `**options`, an option that their twin lacks."""
+"""Subclasses of layers that may get, through `*args` or `**options`, an option that the NNX layer lacks."""
 
 from __future__ import annotations
 

@@ -118,8 +118,8 @@ def _merge(m: Machine, loop: Loop, other: Loop) -> None:
     if other.block is not loop.block or other.block is None or other.target is None:
         return
     if len(other.targets) == len(loop.targets) and expanded(other.iterable) == expanded(loop.iterable):
-        for var, twin in zip(other.targets, loop.targets):
-            var.alias = twin
+        for var, same in zip(other.targets, loop.targets):
+            var.alias = same
     elif other.targets != (other.index,):
         item = Op(
             "[]",

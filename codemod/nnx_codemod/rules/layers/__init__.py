@@ -1,4 +1,4 @@
-"""One rule for each of Linen's layers that has an NNX twin."""
+"""One rule for each of Linen's layers that has an NNX form."""
 
 from nnx_codemod.rules.layers import attention, containers, convolution, linear, normalization, recurrent
 from nnx_codemod.rules.layers.rule import LayerRule

@@ -68,7 +68,7 @@ def _hidden_features(call: LayerCall, state: Value) -> Sym:
     return call.last(state)
 
 
-def _cell(name: str, twin: str, noun: str, fields: str = _GATED, carries: int = 1) -> LayerRule:
+def _cell(name: str, nnx_class: str, noun: str, fields: str = _GATED, carries: int = 1) -> LayerRule:
     def states(call: LayerCall) -> list[Value]:
         carry = call.inputs.get("carry", Opaque())
         return [_item(carry, index) for index in range(carries)] if carries > 1 else [carry]
@@ -97,7 +97,7 @@ def _cell(name: str, twin: str, noun: str, fields: str = _GATED, carries: int = 
 
     return LayerRule(
         name,
-        twin,
+        nnx_class,
         noun,
         words(fields),
         words("in_features hidden_features"),

@@ -76,10 +76,10 @@ class LayerRule:
     adjust: Callable[[dict[str, Sym], Mapping[str, Value]], None] = lambda arguments, fields: None
     #: Attributes to set after construction, given the NNX arguments.
     after: Callable[[dict[str, Sym]], dict[str, Sym]] = lambda arguments: {}
-    #: Arguments that go wherever `twin` is named, in a project that uses another precision than float32.
+    #: Arguments that go wherever `nnx` is named, in a project that uses another precision than float32.
     #: A call of a factory field lacks them, since the factory has them.
     other_precisions: Mapping[str, Sym] = field(default_factory=dict)
-    #: A subclass of `twin`, for the inputs that it gets wrong; see `analysis.twin_choice`.
+    #: A subclass of `nnx`, for the inputs that it gets wrong; see `design.layers.precision`.
     exact_nnx: str | None = None
     methods: tuple[str, ...] = ("__call__",)
     #: Fields that hold other layers, with the attribute that the NNX layer keeps them in.

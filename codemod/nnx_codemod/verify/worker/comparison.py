@@ -19,13 +19,13 @@ from nnx_codemod.verify.worker.converted import Converted
 from nnx_codemod.verify.worker.devices import Devices
 from nnx_codemod.verify.worker.divergence import first_divergence
 from nnx_codemod.verify.worker.draws import Point
-from nnx_codemod.verify.worker.errors import Unusable, explain
+from nnx_codemod.verify.worker.errors import explain
 from nnx_codemod.verify.worker.initial import check_initial
 from nnx_codemod.verify.worker.numerics import Mismatch, Results, check_values, distance, is_sound
 from nnx_codemod.verify.worker.original import Original
 from nnx_codemod.verify.worker.program import Placement, Program
 from nnx_codemod.verify.worker.selection import select
-from nnx_codemod.verify.worker.worlds import Version
+from nnx_codemod.verify.worker.worlds import Unusable, Version
 
 #: Factors for weights and inputs. Small values bring out an epsilon, and large ones a clip or a cap.
 SCALES = ((1 / 128, 1 / 128), (2, 16))

@@ -15,10 +15,9 @@ from nnx_codemod.verify.cases import Case
 from nnx_codemod.verify.worker import keys, migration
 from nnx_codemod.verify.worker.decode import Decoder, abstract
 from nnx_codemod.verify.worker.draws import Point, is_weight
-from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.numerics import Arrays, Mismatch, Results, check_layout, flatten
 from nnx_codemod.verify.worker.original import Original, ones
-from nnx_codemod.verify.worker.worlds import Version
+from nnx_codemod.verify.worker.worlds import Unusable, Version
 from nnx_runtime import NNXToLinen, boxes, lazy_init, sharding
 from nnx_runtime.checkpoint.shelf import restore_migration_data
 from nnx_runtime.migration_data import migration_data

@@ -19,8 +19,7 @@ from flax import linen, nnx
 from flax.core import FrozenDict
 
 from nnx_codemod.verify.cases import Case, Value
-from nnx_codemod.verify.worker.errors import Unusable
-from nnx_codemod.verify.worker.worlds import World
+from nnx_codemod.verify.worker.worlds import Unusable, World
 
 #: Packages that may be imported for a value. Any other must have been imported by the project.
 _NUMERICAL = ("jax", "jaxlib", "flax", "optax", "ml_dtypes")

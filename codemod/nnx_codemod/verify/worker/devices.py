@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from nnx_codemod.verify.worker.errors import Unusable
+from nnx_codemod.verify.worker.worlds import Unusable
 from nnx_runtime.sharding import BATCH_AXES
 
 SIMULATED_DEVICES = 8

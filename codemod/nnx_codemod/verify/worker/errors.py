@@ -1,18 +1,12 @@
-"""Why a case could not be used, and exceptions of the user's code in one line."""
+"""Exceptions of the user's code in one line."""
 
 from __future__ import annotations
 
 import traceback
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from nnx_codemod.verify.worker.worlds import Version
+from nnx_codemod.verify.worker.worlds import Version
 
 _MAX_LENGTH = 400
-
-
-class Unusable(Exception):
-    """A case says nothing about the conversion. The message tells why."""
 
 
 def explain(error: BaseException, version: Version) -> str:

@@ -11,8 +11,8 @@ from nnx_codemod.verify.cases import Case
 from nnx_codemod.verify.settings import Tree
 from nnx_codemod.verify.worker import devices, guess, sites
 from nnx_codemod.verify.worker.comparison import compare_class
-from nnx_codemod.verify.worker.errors import Unusable, explain
-from nnx_codemod.verify.worker.worlds import Version
+from nnx_codemod.verify.worker.errors import explain
+from nnx_codemod.verify.worker.worlds import Unusable, Version
 
 
 class Jobs:

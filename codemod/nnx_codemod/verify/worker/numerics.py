@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 
 from nnx_codemod.verify.record.encode import is_array
-from nnx_codemod.verify.worker.errors import Unusable
+from nnx_codemod.verify.worker.worlds import Unusable
 
 Arrays = dict[str, Any]
 #: What one step computed: "outputs", "state", "sown values" and "gradients".

@@ -19,9 +19,8 @@ from nnx_codemod.verify.record.encode import file_of
 from nnx_codemod.verify.worker import keys
 from nnx_codemod.verify.worker.decode import Decoder, abstract
 from nnx_codemod.verify.worker.draws import is_weight
-from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.numerics import Arrays, Results, equations, flatten, precision_of
-from nnx_codemod.verify.worker.worlds import World
+from nnx_codemod.verify.worker.worlds import Unusable, World
 from nnx_runtime import boxes, deferred
 
 _AXES = "_axes"

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from nnx_codemod.verify.cases import Case, merge
 from nnx_codemod.verify.worker import guess
-from nnx_codemod.verify.worker.errors import Unusable, explain
+from nnx_codemod.verify.worker.errors import explain
 from nnx_codemod.verify.worker.original import Original
-from nnx_codemod.verify.worker.worlds import Version
+from nnx_codemod.verify.worker.worlds import Unusable, Version
 
 MAX_TRACED = 24
 MAX_COMPARED = 8

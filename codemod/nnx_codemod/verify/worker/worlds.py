@@ -18,7 +18,6 @@ from typing import Any
 
 from nnx_codemod.verify.branches import MARKER, add_markers, classes
 from nnx_codemod.verify.settings import Tree
-from nnx_codemod.verify.worker.errors import Unusable
 from nnx_codemod.verify.worker.scripts import Script
 
 _OURS = ("nnx_codemod", "nnx_runtime")
@@ -241,3 +240,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 def _text(source: bytes | str) -> str:
     return source if isinstance(source, str) else source.decode(errors="replace")
+
+
+class Unusable(Exception):
+    """A case says nothing about the conversion. The message tells why."""
