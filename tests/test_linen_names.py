@@ -23,7 +23,7 @@ A layer that is given one of the options in the last column, in its constructor 
 the layers that it supplies."""
 
 CORRECTIONS = """\
-Where a twin differs from Linen's layer, the converted code corrects it.
+Where NNX's layer differs from Linen's, the converted code corrects it.
 
 | Layer | The code has | Without it |
 |---|---|---|
@@ -38,7 +38,7 @@ Where a twin differs from Linen's layer, the converted code corrects it.
 #: Heading, what happens, and the names that it happens to.
 GROUPS = [
     (
-        "Layers without a twin",
+        "Layers that NNX lacks",
         "Held in `LinenToNNX`; the class around them is still converted (`no-twin`).",
         names.LINEN_ONLY_LAYERS,
     ),
@@ -96,20 +96,20 @@ def short(dotted):
     return dotted.removeprefix("flax.")
 
 
-def twins(rule):
-    return " or ".join(f"`{short(twin)}`" for twin in (rule.twin, rule.exact_twin) if twin)
+def nnx_layers(rule):
+    return " or ".join(f"`{short(name)}`" for name in (rule.nnx, rule.exact_nnx) if name)
 
 
 def page():
     layers = [
-        f"| `{name}` | {twins(rule)} | {listed(rule.linen_only)} |" for name, rule in sorted(LAYERS.items())
+        f"| `{name}` | {nnx_layers(rule)} | {listed(rule.linen_only)} |" for name, rule in sorted(LAYERS.items())
     ]
-    moved = {name: twin for name, twin in sorted(names.RENAMED.items()) if twin != f"flax.nnx.{name}"}
+    moved = {name: new for name, new in sorted(names.RENAMED.items()) if new != f"flax.nnx.{name}"}
     blocks = [
         INTRODUCTION,
         "\n".join(["| Linen | Becomes | Wrapped if given |", "|---|---|---|", *layers]),
         CORRECTIONS,
-        "## Functions with a twin",
+        "## Functions that NNX has too",
         f"These have the same name in `nnx`: {listed(names.RENAMED.keys() - moved.keys())}.",
         "\n".join(
             ["| Linen | Becomes |", "|---|---|", *(f"| `{n}` | `{short(t)}` |" for n, t in moved.items())]

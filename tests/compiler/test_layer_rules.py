@@ -21,11 +21,11 @@ def linen_fields(rule):
     return {field.name: field for field in fields if field.name not in ("parent", "name")}
 
 
-def twin_parameters(rule):
-    return dict(list(inspect.signature(pkgutil.resolve_name(rule.twin).__init__).parameters.items())[1:])
+def nnx_parameters(rule):
+    return dict(list(inspect.signature(pkgutil.resolve_name(rule.nnx).__init__).parameters.items())[1:])
 
 
-def test_every_twinned_layer_has_a_rule():
+def test_every_layer_that_nnx_has_too_has_a_rule():
     assert set(LAYERS) == LAYERS_IN_NNX
 
 
@@ -43,8 +43,8 @@ def test_call_arguments_are_in_linens_order(rule):
 
 
 @each_rule
-def test_the_twin_takes_every_field_that_is_forwarded(rule):
-    parameters = twin_parameters(rule)
+def test_the_nnx_layer_takes_every_field_that_is_forwarded(rule):
+    parameters = nnx_parameters(rule)
     assert ("rngs" in parameters) >= rule.takes_rngs
     if len(rule.holds) == 1:  # what it holds goes first and by position, whatever NNX calls it
         parameters = dict(zip([*rule.holds, *list(parameters)[1:]], parameters.values()))
@@ -55,7 +55,7 @@ def test_the_twin_takes_every_field_that_is_forwarded(rule):
 
 @each_rule
 def test_plain_defaults_are_the_same(rule):
-    parameters = twin_parameters(rule)
+    parameters = nnx_parameters(rule)
     differing = {
         name
         for name, field in linen_fields(rule).items()

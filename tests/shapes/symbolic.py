@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import Call
 from nnx_codemod.symbolic import symbols as s
+from nnx_codemod.symbolic.arithmetic import Poly, Widest
 from nnx_codemod.symbolic.geometry import Geometry
 from nnx_codemod.symbolic.values import Array, Choice, Map, Opaque, Seq, as_size
 
@@ -181,7 +182,7 @@ def evaluate(sym, shape, fields):
             return (None,) * len(of(base)) if isinstance(of(base), tuple) else None
         case s.Broadcast(preferred, _):
             return of(preferred)
-        case s.Widest():
+        case Widest():
             return max(map(of, sym.parts))
         case s.Cond(test, then, otherwise):
             return of(then if of(test) else otherwise)
@@ -189,7 +190,7 @@ def evaluate(sym, shape, fields):
             if name == "prod" and None in of(args[0]):
                 raise NotKnown
             return FUNCTIONS[name](*map(of, args))
-        case s.Poly(terms):
+        case Poly(terms):
             return sum(
                 math.prod((factor, *((factor**0 * of(a)) ** p for a, p in atoms))) for atoms, factor in terms
             )

@@ -1,4 +1,4 @@
-"""The decision about one class: all that its parents, the report and the rewriter get to see of its analysis."""
+"""The decision about one class: all that its parents, the report and the edits get to see of it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The report on one class, from its analysis."""
+"""The report on one class, from its plan."""
 
 from __future__ import annotations
 

@@ -237,7 +237,7 @@ class Op(Sym):
         return Op(self.name, parts)
 
 
-#: Precedences that `Text` can have; operators have theirs in `emit.code`.
+#: Precedences that `Text` can have; operators have theirs in `rewrite.nodes`.
 ATOM, LOOSE = 100, 0
 
 

@@ -26,7 +26,7 @@ from nnx_codemod.symbolic.symbols import (
 from nnx_codemod.symbolic.symbols import call as call_code
 from nnx_codemod.symbolic.values import Choice, Outside, as_size
 
-#: A function that the codemod writes into the file; see `emit.helpers`.
+#: A function that the codemod writes into the file; see `design.edits.helpers`.
 _UNFUSED = Library("<helper>.unfused_attention")
 _AS_IN_LINEN = Library("nnx_runtime.LinenAttention")
 #: For these, Linen reads 0 as the input's width, like `None`.

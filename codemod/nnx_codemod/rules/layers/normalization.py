@@ -10,7 +10,7 @@ from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, NoNnxForm, words
 from nnx_codemod.symbolic.symbols import Const, Library, Sym, Unknown, Value, integer
 from nnx_codemod.symbolic.values import Seq, as_sequence
 
-#: A function that the codemod writes into the file; see `emit.helpers`.
+#: A function that the codemod writes into the file; see `design.edits.helpers`.
 KEEP_DTYPES = Library("<helper>.keep_dtypes")
 
 _SHARED = "axis_name axis_index_groups use_fast_variance force_float32_reductions"
