@@ -16,7 +16,11 @@ from tests.compiler.harness import converted
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 #: In these, each Linen program is followed by the tool's output for it.
-BEFORE_AND_AFTER = [ROOT / "README.md", ROOT / "docs" / "migration-guide.md"]
+BEFORE_AND_AFTER = [
+    ROOT / "README.md",
+    ROOT / "docs" / "migration-guide.md",
+    ROOT / "docs" / "architecture.md",
+]
 
 
 def each(pages):

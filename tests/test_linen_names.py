@@ -40,7 +40,7 @@ GROUPS = [
     (
         "Layers that NNX lacks",
         "Held in `LinenToNNX`; the class around them is still converted (`no-twin`).",
-        names.LINEN_ONLY_LAYERS,
+        names.MODULE_CLASSES - set(LAYERS),
     ),
     (
         "Parts of a class",
@@ -102,7 +102,8 @@ def nnx_layers(rule):
 
 def page():
     layers = [
-        f"| `{name}` | {nnx_layers(rule)} | {listed(rule.linen_only)} |" for name, rule in sorted(LAYERS.items())
+        f"| `{name}` | {nnx_layers(rule)} | {listed(rule.linen_only)} |"
+        for name, rule in sorted(LAYERS.items())
     ]
     moved = {name: new for name, new in sorted(names.RENAMED.items()) if new != f"flax.nnx.{name}"}
     blocks = [

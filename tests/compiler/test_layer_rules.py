@@ -7,7 +7,7 @@ import pkgutil
 import pytest
 from flax import linen
 
-from nnx_codemod.project.linen_names import LAYERS_IN_NNX, MODULE_API, NNX_MODULE_API, RENAMED
+from nnx_codemod.project.linen_names import MODULE_API, MODULE_CLASSES, NNX_MODULE_API, RENAMED
 from nnx_codemod.rules.layers import LAYERS
 
 each_rule = pytest.mark.parametrize("rule", LAYERS.values(), ids=LAYERS)
@@ -26,7 +26,7 @@ def nnx_parameters(rule):
 
 
 def test_every_layer_that_nnx_has_too_has_a_rule():
-    assert set(LAYERS) == LAYERS_IN_NNX
+    assert {name for name in MODULE_CLASSES if hasattr(nnx, name)} <= set(LAYERS) <= MODULE_CLASSES
 
 
 @each_rule

@@ -60,19 +60,13 @@ SCOPE_BOUND = (
 #: Matches the last part of each name that needs a Linen scope.
 NEEDS_SCOPE = re.compile("|".join([*sorted(LIFTS | SCOPE_BOUND), "share_scope", r"\w+_with_axes"]))
 
-#: Modules with no NNX form: they are held in `LinenToNNX`.
-LINEN_ONLY_LAYERS = frozenset(
-    "ConvLocal ConvLSTMCell MGUCell Fp8DirectDotGeneralOp Fp8DotGeneral Fp8DotGeneralOp Fp8Einsum "
-    "NANOOFp8DotGeneralOp".split()
+#: Linen's own layers. One with no rule in `rules.layers` is held in `LinenToNNX`.
+MODULE_CLASSES = frozenset(
+    "BatchNorm Bidirectional Conv ConvLSTMCell ConvLocal ConvTranspose Dense DenseGeneral Dropout Einsum Embed "
+    "Fp8DirectDotGeneralOp Fp8DotGeneral Fp8DotGeneralOp Fp8Einsum GRUCell GroupNorm InstanceNorm LSTMCell LayerNorm "
+    "MGUCell MultiHeadAttention MultiHeadDotProductAttention NANOOFp8DotGeneralOp OptimizedLSTMCell PReLU RMSNorm "
+    "RNN SelfAttention Sequential SimpleCell SpectralNorm WeightNorm".split()
 )
-
-LAYERS_IN_NNX = frozenset(
-    "BatchNorm Bidirectional Conv ConvTranspose Dense DenseGeneral Dropout Einsum Embed GRUCell GroupNorm "
-    "InstanceNorm LSTMCell LayerNorm MultiHeadAttention MultiHeadDotProductAttention OptimizedLSTMCell PReLU "
-    "RMSNorm RNN SelfAttention Sequential SimpleCell SpectralNorm WeightNorm".split()
-)
-
-MODULE_CLASSES = LINEN_ONLY_LAYERS | LAYERS_IN_NNX
 
 SUBMODULES = frozenset(
     "activation attention batch_apply combinators dtypes fp8_ops kw_only_dataclasses linear meta module "
