@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 
 import pytest
-from flax import linen
+from flax import linen, nnx
 
 from nnx_codemod.project.linen_names import MODULE_API, MODULE_CLASSES, NNX_MODULE_API, RENAMED
 from nnx_codemod.rules.layers import LAYERS
