@@ -8,7 +8,16 @@ from functools import cached_property
 
 from nnx_codemod.callers.flow import Flow
 from nnx_codemod.callers.models import Model
-from nnx_codemod.callers.program import ADAPTER, Program, Unfit, is_within, keywords, last_part, parts
+from nnx_codemod.callers.program import (
+    ADAPTER,
+    Program,
+    Unfit,
+    is_within,
+    keywords,
+    last_part,
+    own_attributes,
+    parts,
+)
 from nnx_codemod.callers.proofs import raw_transform
 
 #: What a Linen module offers and the value rung does not.
@@ -55,7 +64,10 @@ def check(use: Use) -> None:
         return
     if use.model:
         _check_constructor(use, use.model)
-    for end in use.flow.ends:
+    # Another object's attribute of the same name, such as `config.model`, is seldom the model.
+    for end in (
+        end for end in use.flow.ends if not isinstance(end, ast.Attribute) or end in own_attributes(end)
+    ):
         user = program.parent(end)
         user = program.parent(user) if isinstance(user, ast.keyword) else user
         if getattr(user, "attr", "") in _LINEN_ONLY or isinstance(user, ast.ClassDef):

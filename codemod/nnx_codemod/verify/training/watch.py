@@ -26,6 +26,8 @@ _gradients_open: list[None] = []
 def after_import(name: str) -> None:
     module: Any = sys.modules[name]
     if name == "jax":
+        # A callback that waits for a free thread, while the others wait in a collective, would hang.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
         random.seed(0)
         np.random.seed(0)
         module.value_and_grad, module.grad = (
@@ -87,11 +89,12 @@ def _note(kind: str, loss: Any, tree: Any) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     replicas = math.prod(mesh.shape[axis] for axis in mesh.manual_axes)
 
-    def write(loss: Any, sums: Any) -> None:
-        arrays = [[*label, *map(float, pair)] for label, pair in zip(labels, sums)]
-        _write(kind=kind, loss=float(np.real(loss)), arrays=arrays, replicas=replicas)
+    def write(numbers: Any) -> None:
+        loss, *rest = np.asarray(numbers).tolist()
+        arrays = [[*label, *rest[2 * i : 2 * i + 2]] for i, label in enumerate(labels)]
+        _write(kind=kind, loss=loss, arrays=arrays, replicas=replicas)
 
-    jax.debug.callback(write, loss, sums)
+    jax.debug.callback(write, jnp.array([jnp.real(loss), *(n for pair in sums for n in pair)], jnp.float32))
     return tree
 
 
