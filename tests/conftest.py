@@ -9,4 +9,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # The models are tiny, so compile time is nearly all of the tests' time.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
-pytest.register_assert_rewrite("tests.compiler.harness")
+pytest.register_assert_rewrite("tests.compiler.harness", "tests.compiler.nnx_uses")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="put every case to the uses in nnx_uses.py")

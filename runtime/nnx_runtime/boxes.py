@@ -11,6 +11,7 @@ from flax import nnx
 from flax.core import meta
 from flax.linen import partitioning
 
+from nnx_runtime import sharding
 from nnx_runtime.paths import Address, LinenPath
 
 
@@ -64,8 +65,14 @@ def unboxed(initial: Any) -> Any:
 
 
 def _with_metadata(boxed: Any) -> Any:
-    value, metadata = open_box(boxed)
+    value, metadata = open_box(sharded(boxed))
     return nnx.with_metadata(lambda: value, **metadata)() if metadata else value
+
+
+def sharded(boxed: Any) -> Any:
+    """The same box, with its value split over the mesh if there is one."""
+    value, metadata = open_box(boxed)
+    return boxed.replace_boxed(sharding.sharded(value, metadata)) if metadata else boxed
 
 
 def bare(tree: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import flax
 import flax.linen as nn
+import jax
 from flax import nnx
 from flax.core import meta
 from flax.linen import kw_only_dataclasses, spmd
@@ -18,6 +19,8 @@ from flax.nnx import pytreelib, tracers
 _keeping_gradients: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar(
     "keeping_gradients", default=()
 )
+#: The attribute that `nnx.capture` gives each module while it runs. Converted code tests for it.
+CAPTURES = "__captures__"
 
 
 def attributes(node: nnx.Pytree) -> dict[str, Any]:
@@ -179,6 +182,16 @@ def outermost_trace(trace: Any, *, within: Any) -> Any:
     while (parent := getattr(trace, "parent_trace", None)) is not None and parent is not within:
         trace = parent
     return trace
+
+
+def can_leave(value: Any, trace: Any, *, within: Any) -> bool:
+    """Whether none of the transforms between the two traces has traced `value`."""
+    owners = [leaf._trace for leaf in jax.tree.leaves(value) if isinstance(leaf, jax.core.Tracer)]
+    while trace is not within and trace is not None:
+        if any(owner is trace for owner in owners):
+            return False
+        trace = getattr(trace, "parent_trace", None)
+    return trace is within
 
 
 def only_maps(trace: Any, *, within: Any) -> bool:

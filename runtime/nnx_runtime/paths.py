@@ -195,7 +195,7 @@ class Layout:
             return False
         if isinstance(found, nnx.Pytree):
             # A Linen module that is already bound lies where its own parent put it.
-            bound = WRAPPED_VARIABLES in vars(found) and vars(found)["linen_module"].scope is not None
+            bound = WRAPPED_VARIABLES in vars(found) and found.linen_module.scope is not None  # type: ignore[attr-defined]
             return not bound and places.items_of(found) is None
         return isinstance(found, nnx.Variable)
 
@@ -254,7 +254,7 @@ def _identity(found: Any) -> tuple[str, str | None]:
     if not isinstance(found, nnx.Pytree):
         return "", None
     if WRAPPED_VARIABLES in vars(found):
-        wrapped = vars(found)["linen_module"]
+        wrapped = found.linen_module  # type: ignore[attr-defined]
         return type(wrapped).__name__, wrapped.name
     return vars(found).get("linen_identity") or (migration_data(type(found)).linen_class_name, None)
 

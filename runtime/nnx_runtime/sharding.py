@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +46,15 @@ def annotation(variable: nnx.Variable) -> tuple[Any, ...] | None:
     if isinstance(names, jax.sharding.NamedSharding):
         names = names.spec
     return None if names is None else tuple(names)
+
+
+def sharded(value: Any, metadata: Mapping[str, Any]) -> Any:
+    """A new variable's value, split as its metadata says if there is a mesh."""
+    mesh, names = metadata.get("mesh") or jax.sharding.get_abstract_mesh(), metadata["out_sharding"]
+    if mesh.empty or not 0 < len(names) <= value.ndim or not nnx.using_eager_sharding():
+        return value
+    spec = _resolve(tuple(names), mesh, metadata.get("sharding_rules"))
+    return nnx.Variable(value, out_sharding=spec, mesh=mesh).get_value()
 
 
 def _state(model: nnx.Pytree) -> nnx.State:

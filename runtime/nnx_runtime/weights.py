@@ -1,7 +1,7 @@
 """Move weights between Linen's variable tree and an NNX model."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nnx_runtime import boxes
+from nnx_runtime import boxes, internals
 from nnx_runtime.absent import Absent
-from nnx_runtime.paths import Address, Layout, ModulePlace, VariablePlace, show
+from nnx_runtime.paths import Address, Layout, LinenPath, ModulePlace, VariablePlace, show
 from nnx_runtime.wrapper import storage
 
 _LISTED = 20
@@ -36,15 +36,24 @@ def to_linen_variables(model: nnx.Module) -> dict[str, Any]:
     return boxes.nest(flat)
 
 
-def load_linen_variables(model: nnx.Module, variables: Mapping[str, Any]) -> None:
+def load_linen_variables(
+    model: nnx.Module,
+    variables: Mapping[str, Any],
+    *,
+    exclude: str | Collection[str] = (),
+    rngs: nnx.Rngs | None = None,
+) -> None:
     """Put Linen's `variables` into `model`, in place; or list what does not fit, and change nothing.
 
     A layer that has no weights at all is taken to be one that never ran, and raises if it is called.
+    The parts in `exclude`, given by Linen's paths or the model's, keep their values.
+    An abstract model gets its random streams from `rngs`.
     """
     if not isinstance(variables, Mapping) or not all(isinstance(v, Mapping) for v in variables.values()):
         raise TypeError("Expected Linen's variables, a dict of collections such as {'params': {...}}.")
     layout = _complete_layout(model)
     left = boxes.flatten(variables)
+    _leave_out([exclude] if isinstance(exclude, str) else exclude, layout, left)
     found = {}
     for place in layout.variables + layout.unallocated:
         if (value := _take(left, place)) is not None:
@@ -55,6 +64,8 @@ def load_linen_variables(model: nnx.Module, variables: Mapping[str, Any]) -> Non
         for wrapper, own in wrapped.items()
         for collection, path in own
     }
+    # What `sow` left in a wrapper is the output of its last call.
+    layout.variables = [p for p in layout.variables if p in found or not _was_sown(p)]
     absent = layout.never_ran(present)
     if problems := list(_problems(layout, found, absent, left, bool(present))):
         more = [f"... and {len(problems) - _LISTED} more"] * (len(problems) > _LISTED)
@@ -76,6 +87,49 @@ def load_linen_variables(model: nnx.Module, variables: Mapping[str, Any]) -> Non
     for wrapper, own in wrapped.items():
         storage.write(wrapper.module, {address: _placed(value, None) for address, value in own.items()})
         storage.mark_initialized(wrapper.module)
+    _seed_abstract_streams(model, rngs)
+
+
+def _leave_out(parts: Collection[str], layout: Layout, given: dict[Address, Any]) -> None:
+    """Take each part out of the layout and of the given variables."""
+    places: list[Any] = [*layout.modules[1:], *layout.variables]
+    left_out: set[LinenPath] = set()
+    for part in parts:
+        own = {p.linen_path for p in places if f"{'.'.join(map(str, p.path))}.".startswith(f"{part}.")}
+        paths = [*(place.linen_path for place in places), *(path for _, path in given)]
+        linens = {path for path in paths if f"{'/'.join(path)}/".startswith(f"{part}/")}
+        if not (own or linens):
+            names = [".".join(map(str, place.path)) for place in places] + ["/".join(path) for path in paths]
+            raise WeightMismatchError(f"There is no part {part!r} to exclude{_nearest(part, names)}.")
+        left_out |= own | linens
+
+    def is_left_out(path: LinenPath) -> bool:
+        return any(path[:depth] in left_out for depth in range(1, len(path) + 1))
+
+    for place in layout.variables:
+        if is_left_out(place.linen_path) and _is_abstract(place.variable):
+            raise WeightMismatchError(f"{show(*place.address)} is excluded, but the model is abstract.")
+    layout.variables = [place for place in layout.variables if not is_left_out(place.linen_path)]
+    for address in [address for address in given if is_left_out(address[1])]:
+        del given[address]
+
+
+def _was_sown(place: VariablePlace) -> bool:
+    is_tuple = type(place.variable.get_raw_value()) is tuple
+    return is_tuple and place.owner.is_wrapper and place.collection != "params"
+
+
+def _is_abstract(variable: nnx.Variable) -> bool:
+    return isinstance(variable.get_raw_value(), jax.ShapeDtypeStruct)
+
+
+def _seed_abstract_streams(model: nnx.Module, rngs: nnx.Rngs | None) -> None:
+    for _, stream in nnx.iter_graph(model, graph=True):
+        if isinstance(stream, nnx.RngStream) and _is_abstract(stream.key):
+            rngs = nnx.Rngs(0) if rngs is None else rngs
+            key, count = rngs[stream.tag](), stream.count.get_raw_value()
+            stream.key.set_raw_value(jax.random.split(key, count.shape) if count.shape else key)
+            stream.count.set_raw_value(jnp.zeros(count.shape, count.dtype))
 
 
 def _complete_layout(model: nnx.Module) -> Layout:
@@ -83,7 +137,11 @@ def _complete_layout(model: nnx.Module) -> Layout:
     placed = {id(place.variable) for place in layout.variables}
     for path, node in nnx.iter_graph(model, graph=True):
         is_weight = isinstance(node, nnx.Variable) and not isinstance(node, nnx.RngState)
-        if is_weight and id(node) not in placed and not {storage.PENDING, "__captures__"}.intersection(path):
+        if (
+            is_weight
+            and id(node) not in placed
+            and not {storage.PENDING, internals.CAPTURES}.intersection(path)
+        ):
             raise WeightMismatchError(
                 f"{'.'.join(map(str, path))} lies in a container that has no Linen name. Use a list, tuple or dict."
             )

@@ -98,7 +98,7 @@ class Runner:
 
     def init(self, model, flags):
         def init(x):
-            variables = model.init(_keys(0), *self.inputs(x), **flags)
+            variables = model.init(linen_keys(0), *self.inputs(x), **flags)
             self.orders.append(list(traverse_util.flatten_dict(variables)))
             return variables
 
@@ -123,6 +123,11 @@ class Runner:
         return self.evaluate(step, variables, self.x)
 
     def build(self, program, report, variables, inputs, flags):
+        model = self.construct(program, report, inputs, flags)
+        load_linen_variables(model, variables)
+        return model
+
+    def construct(self, program, report, inputs, flags):
         """The NNX model as its users will make it: by its constructor, with no adapter."""
         call = inspect.signature(program.Model.__call__).bind(None, *inputs, **flags)
         call.apply_defaults()
@@ -132,7 +137,6 @@ class Runner:
         _assert_arrays_are_data(model)
         if any(isinstance(module, LinenToNNX) for _, module in nnx.iter_modules(model)):
             lazy_init(model, *inputs, **flags)
-        load_linen_variables(model, variables)
         return model
 
 
@@ -154,17 +158,17 @@ def _size(source, arguments):
         return None
 
 
-def _keys(seed):
+def linen_keys(seed):
     return {stream: jax.random.key(seed + number) for number, stream in enumerate(STREAMS)}
 
 
 def _functional(model, flags, seed=10):
     return lambda variables, *inputs: model.apply(
-        variables, *inputs, **flags, rngs=_keys(seed), mutable=linen.DenyList("params")
+        variables, *inputs, **flags, rngs=linen_keys(seed), mutable=linen.DenyList("params")
     )
 
 
-def _modes(model):
+def modes_of(model):
     has_flag = "train" in inspect.signature(model.__call__).parameters
     return [{"train": True}, {"train": False}] if has_flag else [{}]
 
@@ -172,19 +176,19 @@ def _modes(model):
 def assert_valid(case):
     runner = Runner(case)
     with imported(case.program) as program:
-        flags = _modes(program.model)[0]
-        jax.eval_shape(lambda x: program.model.init(_keys(0), *runner.inputs(x), **flags), runner.x)
+        flags = modes_of(program.model)[0]
+        jax.eval_shape(lambda x: program.model.init(linen_keys(0), *runner.inputs(x), **flags), runner.x)
 
 
 def assert_computes_the_same(case, result):
     runner = Runner(case)
     with imported(case.program) as program, warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
-        modes = _modes(program.model)
+        modes = modes_of(program.model)
         initial = runner.init(program.model, modes[0])
         variables = perturbed(initial)
         expected = [runner.observe(_functional(program.model, flags), variables) for flags in modes]
-        is_random = [_is_random(runner, program.model, variables, flags) for flags in modes]
+        draws_keys = [is_random(runner, program.model, variables, flags) for flags in modes]
     assert all(np.isfinite(np.asarray(leaf, float)).all() for leaf in jax.tree.leaves(expected))
 
     with warnings.catch_warnings():
@@ -193,7 +197,7 @@ def assert_computes_the_same(case, result):
         with imported(result.files) as program:
             runner.assert_same(runner.init(program.model, modes[0]), initial)
             assert runner.orders[-1] == runner.orders[0] or not case.keeps_order
-            for flags, wanted, draws in zip(modes, expected, is_random):
+            for flags, wanted, draws in zip(modes, expected, draws_keys):
                 runner.assert_same(runner.observe(_functional(program.model, flags), variables), wanted)
                 if not case.model and issubclass(program.Model, nnx.Module):
                     build = partial(runner.build, program, result.classes["Model"], flags=modes[0])
@@ -203,7 +207,7 @@ def assert_computes_the_same(case, result):
                         _assert_direct_call(runner, build, variables, flags, wanted)
 
 
-def _is_random(runner, model, variables, flags):
+def is_random(runner, model, variables, flags):
     if not re.search("ropout|make_rng", "".join(runner.case.program.values())):
         return False
     first, second = runner.evaluate(
@@ -211,20 +215,28 @@ def _is_random(runner, model, variables, flags):
         variables,
         runner.x,
     )
-    return _differ(first, second)
+    return differ(first, second)
 
 
-def _differ(first, second):
+def differ(first, second):
     return not jax.tree.all(jax.tree.map(np.array_equal, first, second))
 
 
+def without_sown(variables):
+    flat = traverse_util.flatten_dict(variables)
+    return traverse_util.unflatten_dict(
+        {path: leaf for path, leaf in flat.items() if type(leaf) is not tuple}
+    )
+
+
 def _assert_direct_call(runner, build, variables, flags, expected):
+    variables = without_sown(variables)
     collections = [name for name in variables if name != "params"]
 
     def apply(variables, *inputs):
         model = build(variables, inputs)
         outputs = nnx.jit(lambda model, *inputs: model(*inputs, **flags))(model, *inputs)
-        after = to_linen_variables(model)
+        after = without_sown(to_linen_variables(model))
         assert jax.tree.structure(after) == jax.tree.structure(variables)
         return outputs, {name: after[name] for name in collections}
 
@@ -240,7 +252,7 @@ def _assert_fresh_noise(runner, build, variables, flags):
         call = nnx.jit(lambda model, *inputs: model(*inputs, **flags))
         return [call(model, *runner.inputs(x)) for _ in range(2)]
 
-    assert _differ(*runner.evaluate(call_twice, variables, runner.x))
+    assert differ(*runner.evaluate(call_twice, variables, runner.x))
 
 
 def _on_one_line(code):

@@ -81,7 +81,7 @@ def test_converting_runs_none_of_the_code(tmp_path):
 def test_a_guard_round_a_rewritten_statement_is_indented_like_the_file():
     case = Case(body='self.sow("intermediates", "active", nn.relu(x))')
     text = converted({"program.py": reindented(case.program["program.py"], "  ")}).files["program.py"]
-    assert "    if self.collect_intermediates:\n      self.sow(" in text
+    assert "    if _is_capturing(self):\n      self.sow(" in text
 
 
 def test_new_parameters_get_lines_of_their_own_where_the_old_ones_have():

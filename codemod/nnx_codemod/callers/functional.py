@@ -96,10 +96,14 @@ class _Needs(cst.CSTTransformer):
         members = {name for m in models for c in m.lineage for name in program.file(c).scope_in(c).bindings}
         members |= {name for model in models for name in model.parameters}
         # Each flag's question, with the quoted name that it asks about.
-        flags = {
-            n: literal_eval(q)[:-1].split("(") for m in family for n, q in m.table("linen_flags").items()
+        asked = [
+            (m, n, literal_eval(q)[:-1].split("(")) for m in family for n, q in m.table("linen_flags").items()
+        ]
+        flags = {name: question for _, name, question in asked if not question[0].startswith("not ")}
+        modes = {
+            m.name: literal_eval(question[1]) for m, _, question in asked if question[0].startswith("not ")
         }
-        sown = sorted({subject for name, (_, subject) in flags.items() if name.startswith("collect_")})
+        sown = sorted({repr(collection) for model in models for collection in model.sown.values()})
         idle = {stream for m in models if m.calls("flax.nnx.split_rngs") for stream in m.streams if stream}
         idle |= {
             "carry" for m in models if m.calls("flax.nnx.RNN", "nnx_runtime.RNN", "flax.nnx.Bidirectional")
@@ -119,7 +123,9 @@ class _Needs(cst.CSTTransformer):
             "first_call": any(model.has_own_state for model in models),
             "unused_layers": not all(map(runs_every_layer, models)),
             "statistics": any(model.has_statistics for model in models),
-            "flags": bool(flags),
+            "flags": bool(asked),
+            "answers": bool(flags),
+            "modes": bool(modes),
             "sown": bool(sown),
             "idle_streams": bool(idle),
             "decoding": any(model.decodes for model in models),
@@ -140,6 +146,7 @@ class _Needs(cst.CSTTransformer):
             "__sown__": f"[{', '.join(sown)}]",
             "__started__": repr(sorted({"BatchNorm", *(m.name for m in family if m.starts_its_state)})),
             "__idle_streams__": repr(sorted(idle)),
+            "__modes__": repr(modes),
             "__flags__": f"dict({', '.join(answers)})",
         }
 

@@ -113,6 +113,18 @@ class Model:
         forks = [n.value for n in self.code if isinstance(n, ast.Attribute) and n.attr == "fork"]
         return {*map(str, names), *(getattr(stream, "attr", "") for stream in forks)}
 
+    @cached_property
+    def sown(self) -> dict[ast.Call, str]:
+        """The collection of each `sow` and `perturb` in the family. One that is unknown is ""."""
+        found = {}
+        for call in (node for node in self.code if isinstance(node, ast.Call)):
+            if getattr(call.func, "attr", "") in ("sow", "perturb"):
+                kind = [*call.args, keywords(call).get("variable_type", call)][0]
+                known = self.program.external(kind) == "flax.nnx.Intermediate"
+                name = "intermediates" if known else getattr(self.program.only_value(kind), "value", "")
+                found[call] = name if isinstance(name, str) and unparse(call.func).endswith(".sow") else ""
+        return found
+
     @property
     def has_statistics(self) -> bool:
         return bool(self.calls("flax.nnx.BatchNorm", "nnx_runtime.BatchNorm"))
@@ -131,7 +143,7 @@ class Model:
     def has_own_state(self) -> bool:
         """Whether a first call may change variables, other than batch norm's."""
         kinds = [self.program.only_value(node.func) for node in self.code if isinstance(node, ast.Call)]
-        own = self.calls(*_STATE, "nnx_runtime.SpectralNorm") or self.having("flags", "state")
+        own = self.calls(*_STATE, "nnx_runtime.SpectralNorm") or self.having("flags", "state") or self.sown
         return bool(own) or self.decodes or any(self.program.called(kind) in _STATE for kind in kinds)
 
     @property

@@ -94,6 +94,7 @@ def _frozen(draft: Draft) -> ClassPlan:
         sightings=tuple(trace.sites),
         wrapped=tuple(draft.wrapped),
         members=tuple(trace.edits.members),
+        draws=trace.edits.draws,
         shared_fields=tuple(trace.fields.shared),
         calls_fields=bool(trace.fields.calls),
         lifts_fields=bool(trace.lifts.runs_transforms and draft.summary.module_fields),

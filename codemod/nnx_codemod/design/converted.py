@@ -55,9 +55,13 @@ def summarise_converted(cls: ModuleClass, context: Context) -> Summary | None:
     )
     summary.pinned = frozenset({"in_features"} & {size.name for size in summary.sizes})
     summary.fixed = frozenset(size.name for size in summary.sizes) - summary.pinned
-    flags = {name: str(question) for name, question in table(cls, "linen_flags").items()}
-    summary.init_settings |= {"initializing"} & flags.keys()
-    summary.sows |= any(name.startswith("collect_") for name in flags)
+    flags = {name: str(question).removeprefix("not ") for name, question in table(cls, "linen_flags").items()}
+    summary.init_settings |= {"initializing", "update_params"} & flags.keys()
+    summary.sows |= any(
+        getattr(node, "attr", "") in ("sow", "perturb")
+        for each in cls.lineage
+        for node in descendants(each.node)
+    )
     for question in (question for name, question in flags.items() if not name.startswith("collect_")):
         note_question(summary, *re.split(r"""\(["']|["']\)""", question)[:2])
     summary.collections |= set(map(str, table(cls, "linen_state").values()))

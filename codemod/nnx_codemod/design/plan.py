@@ -92,6 +92,8 @@ class ClassPlan:
     wrapped: Sequence[Site]
     #: The streams, flags and the like that the class gains.
     members: Sequence[Member]
+    #: For each of those streams, the configurations that draw from it.
+    draws: Mapping[Member, Sequence[Sym]]
     #: Fields whose module runs in a scan that hides all from it but its parameters.
     shared_fields: Sequence[str]
     calls_fields: bool

@@ -22,6 +22,7 @@ from nnx_codemod.interpret.trace.sites import ChildSize, Eager, Layer, Member, V
 from nnx_codemod.interpret.trace.summary import MethodSummary, OutputSize, SizeArgument, Summary
 from nnx_codemod.interpret.trace.trace import ClassTrace
 from nnx_codemod.project.nodes import descendants
+from nnx_codemod.rules.nnx_names import FIRST_FROM
 from nnx_codemod.symbolic.homes import hoisted
 from nnx_codemod.symbolic.program import Assign, Home
 from nnx_codemod.symbolic.symbols import (
@@ -116,8 +117,9 @@ def summarise_run(trace: ClassTrace, sizes: list[SizeArgument], can_export: Call
     summary.collections = frozenset().union(*(site.collections for site in sites)) - {"params"}
     for member in (member for member in trace.edits.members if member.kind == "flag"):
         note_question(summary, *member.key)
-    asks_for_init = Member("flag", ("is_initializing",)) in trace.edits.members
-    summary.init_settings = frozenset(["initializing"] * asks_for_init).union(*map(init_settings, sites))
+    questions = {"initializing": ("is_initializing",), "update_params": ("is_mutable_collection", "params")}
+    asked = frozenset(name for name, key in questions.items() if Member("flag", key) in trace.edits.members)
+    summary.init_settings = asked.union(*map(init_settings, sites))
     summary.is_parameter_tree = holds_only_parameters(trace, summary, sites)
     return summary
 
@@ -140,11 +142,11 @@ def _merged_fields(cls: ModuleClass) -> frozenset[str]:
         for n in descendants(c.node)
         if isinstance(n, ast.Attribute) and n.attr in cls.fields and isinstance(n.ctx, ast.Load)
     )
-    calls = (node for node in descendants(found[0]) if isinstance(node, ast.Call) and len(node.args) == 3)
+    calls = (node for node in descendants(found[0]) if isinstance(node, ast.Call))
     merges = [
-        set(map(ast.unparse, c.args[1:]))
+        set(map(ast.unparse, c.args[-2:]))
         for c in calls
-        if cls.index.external_name(c.func, file) == "flax.linen.merge_param"
+        if cls.index.external_name(c.func, file) in ("flax.linen.merge_param", FIRST_FROM)
     ]
     names = (arg.arg for arg in (*spec.args, *spec.kwonlyargs))
     return frozenset(

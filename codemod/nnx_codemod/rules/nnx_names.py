@@ -5,6 +5,11 @@ from __future__ import annotations
 from nnx_codemod.symbolic.symbols import Library
 
 DATA = Library("flax.nnx.data")
-PARTITIONED = Library("flax.nnx.with_partitioning")
+PARTITIONED = Library("<helper>.partitioned")
+LOGICALLY_PARTITIONED = Library("<helper>.logically_partitioned")
 #: A function that the codemod writes into the file; see `rewrite.helpers`.
 FROZEN = Library("<helper>.frozen")
+FIRST_FROM = "flax.nnx.module.first_from"
+#: The attributes that `train()` and `eval()` set.
+RUNNING_AVERAGE = "use_running_average"
+MODES = ("deterministic", RUNNING_AVERAGE)

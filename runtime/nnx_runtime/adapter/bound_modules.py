@@ -70,10 +70,10 @@ def _tracked_class(cls: Any) -> type:
         return vars(self)[BOUND].sow(self, _collection(variable_type), name, value, reduce_fn, init_fn)
 
     def perturb(self: Any, name: str, value: Any, variable_type: Any = "perturbations") -> Any:
-        return vars(self)[BOUND].perturb(_collection(variable_type), name, value)
+        return vars(self)[BOUND].perturb(self, _collection(variable_type), name, value)
 
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
-    namespace: dict[str, Any] = {"linen_plain_class": cls}
+    namespace: dict[str, Any] = {"linen_plain_class": cls, internals.CAPTURES: ()}  # so that it always sows
     for name, member in members.items():
         if inspect.getattr_static(nnx.Module, name, None) is member:
             if name in ("sow", "perturb"):
@@ -85,6 +85,9 @@ def _tracked_class(cls: Any) -> type:
 
 @functools.cache
 def _question(text: str) -> tuple[Callable[..., bool], list[Any]]:
+    if text.startswith("not "):
+        answer, subject = _question(text.removeprefix("not "))
+        return lambda *arguments: not answer(*arguments), subject
     match ast.parse(text, mode="eval").body:
         case ast.Call(func=ast.Name(id=name), args=arguments) if name in _QUESTIONS:
             return _QUESTIONS[name], [ast.literal_eval(argument) for argument in arguments]
@@ -175,8 +178,9 @@ class BoundModule:
     def _hiding(self, module: Any) -> Iterator[None]:
         """Answer "no" to `has_rng` and its like, for what a Linen transform did not pass on."""
         flags = self.place.data.flags.items() if self._is_hidden(module) else ()
-        hidden = {name: getattr(module, name) for name, text in flags if _asks_beyond_params(text)}
-        vars(module).update(dict.fromkeys(hidden, False))
+        answers = {name: text.startswith("not ") for name, text in flags if _asks_beyond_params(text)}
+        hidden = {name: getattr(module, name) for name in answers}
+        vars(module).update(answers)
         try:
             yield
         finally:
@@ -235,7 +239,9 @@ class BoundModule:
         self._sown[collection, name] = appends
         return True
 
-    def perturb(self, collection: str, name: str, value: Any) -> Any:
+    def perturb(self, module: Any, collection: str, name: str, value: Any) -> Any:
+        if not self.is_open or self._is_hidden(module):
+            return value
         scope = self.scope
         if scope.is_mutable_collection(collection) and not scope.has_variable(collection, name):
             zeros = jax.tree.map(jnp.zeros_like, value)

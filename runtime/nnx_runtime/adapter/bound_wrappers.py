@@ -105,6 +105,10 @@ class BoundWrapper:
         changed = {at: value for at, value in changed.items() if at[0] != "params" or at not in values}
         storage.write(copy, changed, any_trace=True)
         self._changed.update(changed)
+        for at in () if self._is_stacked() else changed.keys() - values.keys():
+            # A transform without graph updates returns no new variable.
+            if internals.can_leave(changed[at], deferred.current_trace(), within=self.context.trace):
+                store.put(self.scope, at, changed[at])
         return result
 
     def _run_apart(

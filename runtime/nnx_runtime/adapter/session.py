@@ -16,6 +16,7 @@ from nnx_runtime.adapter.context import CallContext
 from nnx_runtime.adapter.store import Store
 from nnx_runtime.paths import Address, Layout, ModulePlace, VariablePlace, show
 from nnx_runtime.weights import shapes_of
+from nnx_runtime.wrapper.definition import Definition
 from nnx_runtime.wrapper.module import LinenToNNX
 
 
@@ -36,6 +37,9 @@ class Session:
             deferred.deferring() as context.keyring.trace,
             overrides.delegating_to(adapter) as cls,
             hooks.watching_writes() as written,
+            nnx.use_eager_sharding(
+                False
+            ),  # the variables come from Linen, which shards them as it reads them
         ):
             rngs = context.keyring.rngs(store.anchor)
             self.model = construction.construct(cls, adapter, sizes, rngs, self._wrap_field)
@@ -52,7 +56,7 @@ class Session:
         if module.scope is None:
             return LinenToNNX(module, self.context.keyring.rngs(self.store.anchor))
         wrapper = LinenToNNX(_Unset(parent=None), self.context.keyring.rngs(module.scope))
-        vars(wrapper)["linen_module"] = module
+        wrapper.linen_definition = Definition(module)
         self._wrappers.append(BoundWrapper(self.context, wrapper, self._commit_used))
         return wrapper
 

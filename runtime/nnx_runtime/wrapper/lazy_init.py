@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from nnx_runtime import deferred, internals
+from nnx_runtime import boxes, deferred, internals
 from nnx_runtime.paths import Address, Layout
 from nnx_runtime.wrapper import standalone, storage
 from nnx_runtime.wrapper.module import LinenToNNX
@@ -53,7 +53,7 @@ def lazy_init(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     _refuse_untied(wrappers, created)
     for index, wrapper in enumerate(wrappers.values()):
         if index in reached:
-            storage.write(wrapper, created[index])
+            storage.write(wrapper, {at: boxes.sharded(value) for at, value in created[index].items()})
             storage.mark_initialized(wrapper)
     if missed := [path for path, wrapper in wrappers.items() if not storage.is_initialized(wrapper)]:
         warnings.warn(

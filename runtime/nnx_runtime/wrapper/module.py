@@ -10,9 +10,10 @@ import flax.linen as nn
 import jax
 from flax import nnx
 
-from nnx_runtime import boxes, internals, places
+from nnx_runtime import boxes, hooks, internals, places
 from nnx_runtime.absent import Absent
 from nnx_runtime.wrapper import binding, dropped_updates, standalone, storage
+from nnx_runtime.wrapper.definition import Definition
 
 _MODE_FLAGS = ("deterministic", "use_running_average")
 _NEED_NO_SCOPE = ("apply", "bind", "clone", "init", "init_with_output", "lazy_init", "tabulate")
@@ -66,7 +67,7 @@ class LinenToNNX(dropped_updates.WatchedModule, metaclass=_PassThrough):
         variables = None
         if module.scope is not None:
             module, variables = module.unbind()
-        vars(self)["linen_module"] = _without_nnx_fields(module)
+        self._define(module)
         self.linen_mode: tuple[tuple[str, bool], ...] = ()
         if needs_path:
             self.linen_path: tuple[str, ...] | None = None  # until the whole model is seen
@@ -76,6 +77,18 @@ class LinenToNNX(dropped_updates.WatchedModule, metaclass=_PassThrough):
             storage.write(self, boxes.flatten(variables))
         else:
             setattr(self, storage.PENDING, nnx.Param(Absent(standalone.not_initialized(module))))
+
+    def _define(self, module: nn.Module) -> None:
+        """Arrays that a transform made have to leave it as data. An adapter's model never leaves its trace."""
+        fields = {} if hooks.running_constructors() else binding.fields_of(module)
+        traced = {name: value for name, value in fields.items() if _is_traced(value)}
+        self.linen_definition = nnx.static(Definition(_without_nnx_fields(module), frozenset(traced)))
+        if traced:
+            self.linen_traced_fields = nnx.data(traced)
+
+    @property
+    def linen_module(self) -> nn.Module:
+        return self.linen_definition.module
 
     @staticmethod
     def of(value: Any, rngs: nnx.Rngs | None = None) -> Any:
@@ -96,7 +109,7 @@ class LinenToNNX(dropped_updates.WatchedModule, metaclass=_PassThrough):
         in_adapter = vars(self).get("linen_bound")
         if in_adapter is not None and in_adapter.is_bound:
             return in_adapter.run(self, fields, function)
-        return standalone.run(self, fields, function)
+        return standalone.run(self, _with_traced(self, fields), function)
 
     def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
         for name, flag in zip(_MODE_FLAGS, (deterministic, use_running_average)):
@@ -107,7 +120,7 @@ class LinenToNNX(dropped_updates.WatchedModule, metaclass=_PassThrough):
     eval = _yielding_to_linen("eval")
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_pytree__", "linen_")) or "linen_module" not in vars(self):
+        if name.startswith(("__", "_pytree__", "linen_")) or "linen_definition" not in vars(self):
             raise AttributeError(name)
         if name in _MODE_FLAGS and not hasattr(type(self.linen_module), name):
             return dict(self.linen_mode).get(name, vars(self.linen_module).get(name))
@@ -118,9 +131,19 @@ class LinenToNNX(dropped_updates.WatchedModule, metaclass=_PassThrough):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _MODE_FLAGS:
             name, value = "linen_mode", tuple(sorted({**dict(self.linen_mode), name: value}.items()))
-        elif "linen_module" in vars(self) and name in binding.fields_of(self.linen_module):
-            name, value = "linen_module", _without_nnx_fields(self.linen_module.clone(**{name: value}))
+        elif "linen_definition" in vars(self) and name in binding.fields_of(self.linen_module):
+            fields = {**vars(self).pop("linen_traced_fields", {}), name: value}
+            return self._define(self.linen_module.clone(**fields))
         super().__setattr__(name, value)
+
+
+def _is_traced(value: Any) -> bool:
+    items = places.items_of(value)
+    return isinstance(value, jax.core.Tracer) if items is None else any(map(_is_traced, items.values()))
+
+
+def _with_traced(wrapper: LinenToNNX, fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {**vars(wrapper).get("linen_traced_fields", {}), **fields}
 
 
 def _without_nnx_fields(module: nn.Module) -> nn.Module:
@@ -180,17 +203,17 @@ def _attribute(wrapper: LinenToNNX, fields: Mapping[str, Any], path: places.Path
         parts = {key: hand_out(item, (*at, key)) for key, item in items.items()}
         return parts if isinstance(value, Mapping) else tuple(parts.values())
 
-    module, at = wrapper.linen_module, (*path, name)
+    module, at, current = wrapper.linen_module, (*path, name), _with_traced(wrapper, fields)
     if not path:
         cls = type(module)
         member = inspect.getattr_static(cls, name, None)
         if name in module.__dataclass_fields__:
-            return hand_out(fields.get(name, getattr(module, name)), at)
+            return hand_out(current.get(name, getattr(module, name)), at)
         if name in _NEED_NO_SCOPE or hasattr(member, "nowrap"):
-            return getattr(module.clone(**fields) if fields else module, name)
+            return getattr(module.clone(**current) if current else module, name)
         if inspect.isfunction(member):
             return functools.partial(_call, wrapper, fields, at)
-        if not hasattr(cls, name) and not _has_once_bound(module, fields, name):
+        if not hasattr(cls, name) and not _has_once_bound(module, current, name):
             raise AttributeError(f"{cls.__name__!r}, wrapped in LinenToNNX, has no attribute {name!r}")
     return hand_out(wrapper.linen_run(fields, lambda bound: _follow(bound, at)), at)
 

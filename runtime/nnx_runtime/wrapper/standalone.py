@@ -53,7 +53,7 @@ def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
     if is_in_dry_run(wrapper):
         scope = core.bind({}, {"params": jax.random.key(0)}, True, {"initializing": True})
         return function(binding.bind(wrapper.linen_module, scope, blank(dict(fields))))
-    captures = {type(capture) for capture in vars(wrapper).get("__captures__", ())}
+    captures = {type(capture) for capture in vars(wrapper).get(internals.CAPTURES, ())}
     frozen = ["params", "params_axes", "perturbations"]
     frozen += ["intermediates"] * (nnx.Intermediate not in captures)
     frozen += ["batch_stats"] * bool(dict(wrapper.linen_mode).get("use_running_average"))
@@ -99,6 +99,10 @@ def _initialize(
     result, changed, _ = _apply(wrapper, fields, function, values, mutable, initializing=True)
     changed = {at: value for at, value in changed.items() if at[0] != "params" or at not in values}
     storage.write(wrapper, changed, any_trace=True)
+    for at in () if _is_stacked(original) else changed.keys() - values.keys():
+        # A transform without graph updates returns no new variable.
+        if internals.can_leave(changed[at], deferred.current_trace(), within=state.trace):
+            state.shared_params.setdefault(index, {})[at] = changed[at]
     return result
 
 

@@ -27,6 +27,22 @@ _FROZEN = '''def {name}(value):
     return tuple(map({name}, value)) if type(value) in (list, tuple) else value'''
 
 
+_IS_CAPTURING = '''def {name}(module):
+    """Whether `nnx.capture` is running. Outside it, what is sown would pile up on the module."""
+    return hasattr(module, {captures})'''
+
+_PARTITIONED = '''def {name}(initializer, names, mesh=None{parameter}):
+    """Annotates a weight, and shards it if there is a mesh. NNX's eager sharding would demand one."""
+
+    def init(*args, **kwargs):
+        value = initializer(*args, **kwargs)
+        if (mesh is None and {get_mesh}().empty) or len(names or ()) > value.ndim:
+            return value
+        return {nnx}.Variable(value, out_sharding={axes}, mesh=mesh).get_value()
+
+    return {nnx}.with_partitioning(init, names, mesh, eager_sharding=False{argument})'''
+
+
 class Helpers:
     def __init__(self, edits: Edits, imports: Imports):
         self._edits, self._imports = edits, imports
@@ -48,6 +64,18 @@ class Helpers:
         spell, string = self._imports.spell, self._edits.style.string
         if what == "keep_dtypes":
             return _KEEP_DTYPES.format(name=name)
+        if what == "is_capturing":
+            return _IS_CAPTURING.format(name=name, captures=string("__captures__"))
+        if what.endswith("partitioned"):
+            is_logical = what != "partitioned"
+            return _PARTITIONED.format(
+                name=name,
+                nnx=spell("flax.nnx"),
+                get_mesh=spell("jax.sharding.get_abstract_mesh"),
+                axes=f"{spell('flax.linen.logical_to_mesh_axes')}(names)" if is_logical else "names",
+                parameter=f", linen_meta_type={string('logical')}" * is_logical,
+                argument=", linen_meta_type=linen_meta_type" * is_logical,
+            )
         if what == "frozen":
             return _FROZEN.format(name=name, frozen_dict=spell("flax.core.FrozenDict"))
         return _UNFUSED_ATTENTION.format(

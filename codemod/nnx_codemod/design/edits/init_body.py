@@ -25,6 +25,7 @@ from nnx_codemod.symbolic.program import Assign, Block, Carry, If, Line, Loop, S
 from nnx_codemod.symbolic.symbols import (
     NONE,
     RNGS,
+    TRUE,
     Const,
     Field,
     Global,
@@ -34,11 +35,14 @@ from nnx_codemod.symbolic.symbols import (
     Sym,
     Text,
     Var,
+    any_of,
     call,
+    cond,
     constant,
     negated,
     stream,
     text,
+    walk,
 )
 
 _LONGEST_INLINED = 9
@@ -290,24 +294,29 @@ class InitBody(Lowering):
         late = (self.slots.of[site].name for site in self.plan.sites if site.decision.is_late)
         body += [self.line(f"self.{name} = ", call(DATA, NONE)) for name in dict.fromkeys(late)]
         body += [
-            self.line(each, " = ", self._member_value(each))
+            self.line(f"self.{self.members[each]} = ", self._member_value(each))
             for each in self.plan.members
-            if each.kind != "state"
+            if each.kind not in ("state", "sown")
         ]
         return body + [self.line(f"self.{name} = ", size) for name, size in self.exports]
 
     def _member_value(self, member: Member) -> str | Sym:
         first, *rest = member.key
         if member.kind == "stream":
-            return text(
-                RNGS if first == "all" else stream(Field(rest[0]) if first == "field" else rest[0]), ".fork()"
-            )
+            source = RNGS if first == "all" else stream(Field(rest[0]) if first == "field" else rest[0])
+            is_used = any_of(*self.plan.draws.get(member, [TRUE]))
+            is_fixed = not any(Field(name) in walk(is_used) for name in self.plan.summary.call_fields)
+            return cond(is_used if is_fixed else TRUE, text(source, ".fork()"), NONE)
         if member.kind == "flag" and first == "has_rng":
             return text(Const(rest[0]), " in rngs")
         if member.kind == "keys":
             stored = call("getattr", "self", Const(first.removeprefix("self.")), "()")
             return call("tuple", stored if self._is_conditional(first) else first)
-        return str(first == "is_mutable_collection" and rest[0] != "intermediates")
+        if first != "is_mutable_collection" or self.is_mode(member):
+            return "False"
+        return str(
+            rest[0] not in ("params", "intermediates") or Member("sown", (*rest,)) in self.plan.members
+        )
 
     def _is_conditional(self, attribute: str) -> bool:
         top = self.order.get(self.plan.constructor.program, [])

@@ -20,6 +20,7 @@ from nnx_codemod.project.file import File
 from nnx_codemod.project.linen_names import NNX_MODULE_API, stored_name
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.rules.nnx_names import RUNNING_AVERAGE
 from nnx_codemod.symbolic.facts import is_exhaustive
 from nnx_codemod.symbolic.homes import reads_from_loop
 from nnx_codemod.symbolic.symbols import (
@@ -222,8 +223,9 @@ class Slots:
             for member in plan.members:
                 if member.kind == "state":
                     self.members[member] = self._variable(plan, member) or self.members.get(member, "")
-                elif member not in self.members:
-                    self.members[member] = self.claim(_member_name(member))
+                elif member not in self.members and member.kind != "sown":
+                    follows_mode = _guards_statistics(member, self.family)
+                    self.members[member] = self.claim(RUNNING_AVERAGE * follows_mode, _member_name(member))
         for member, name in self.members.items():
             if not name:
                 cls = self.family[0].cls
@@ -259,7 +261,17 @@ def _member_name(member: Member) -> str:
         return {"is_initializing": "initializing", "has_rng": f"has_{subject}_rng"}.get(
             member.key[0], f"update_{subject}"
         )
-    return f"collect_{subject}" if member.kind == "sown" else f"{subject}_keys"
+    return f"{subject}_keys"
+
+
+def _guards_statistics(member: Member, family: list[ClassPlan]) -> bool:
+    """Whether it asks if state may change that evaluation leaves alone, as it does not a cache or a loss."""
+    question, collection = member.key[0], member.key[-1]
+    return (
+        (member.kind, question) == ("flag", "is_mutable_collection")
+        and collection not in ("params", "cache", "intermediates")
+        and not any(Member("sown", (collection,)) in plan.members for plan in family)
+    )
 
 
 def _helpers_that_take_layers(sites: list[tuple[ClassPlan, Site]]) -> set[ast.AST]:

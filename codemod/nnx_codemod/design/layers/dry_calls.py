@@ -30,6 +30,7 @@ AS_IN_INIT: dict[str, dict[str, Sym]] = {
     "axis_name": {"only": Library("flax.nnx.BatchNorm"), "axis_name": NONE},
     "decode": {"only": Library("flax.nnx.MultiHeadAttention"), "decode": FALSE},
     "initializing": {"initializing": TRUE},
+    "update_params": {"update_params": TRUE},
 }
 
 

@@ -37,7 +37,7 @@ def _names(part: Sym) -> list[str]:
     if isinstance(part, Field | Global):
         return [part.name]
     if isinstance(part, Library):
-        return [] if part.name.startswith("flax.nnx.") else [part.name.rpartition(".")[2]]
+        return [] if part.name.startswith(("flax.nnx.", "<")) else [part.name.rpartition(".")[2]]
     pieces = part.pieces if isinstance(part, Text) else ()
     return [
         name

@@ -13,7 +13,7 @@ from nnx_codemod.interpret.trace.frames import Argument, Arguments, written_call
 from nnx_codemod.interpret.trace.sites import ClassCode, Layer, Site
 from nnx_codemod.interpret.trace.trace import ClassTrace
 from nnx_codemod.project.nodes import child_nodes
-from nnx_codemod.rules.nnx_names import PARTITIONED
+from nnx_codemod.rules.nnx_names import LOGICALLY_PARTITIONED, PARTITIONED
 from nnx_codemod.symbolic.availability import leaves
 from nnx_codemod.symbolic.symbols import (
     NONE,
@@ -102,7 +102,7 @@ def _linen_construction(trace: ClassTrace, site: Site, dependencies: Dependencie
     if why := dependencies.gap(code):
         raise site.problem("not-build-time", f"`{site.label}` cannot be built in `__init__`, as {why}")
     assert code is not None
-    if PARTITIONED in leaves(code) and not (
+    if {PARTITIONED, LOGICALLY_PARTITIONED} & {*leaves(code)} and not (
         site.target.child and trace.context.is_converted(site.target.child)
     ):
         raise site.problem(

@@ -17,6 +17,7 @@ from nnx_codemod.project.file import parameters
 from nnx_codemod.project.index import Package
 from nnx_codemod.project.linen_names import MODULE_API
 from nnx_codemod.project.nodes import descendants
+from nnx_codemod.rules.nnx_names import LOGICALLY_PARTITIONED, MODES
 from nnx_codemod.symbolic.availability import is_call_time
 from nnx_codemod.symbolic.program import With
 from nnx_codemod.symbolic.spans import unknown_shape
@@ -38,11 +39,13 @@ from nnx_codemod.symbolic.symbols import (
     Text,
     Unknown,
     Value,
+    all_of,
     call,
     expanded,
     rewrite,
     stream,
     text,
+    walk,
 )
 from nnx_codemod.symbolic.values import Array, Opaque, Seq, as_sequence, as_size, code_of, holds, options
 
@@ -220,8 +223,7 @@ def _param_with_axes(m: Machine, node: ast.Call) -> Value:
         m.refuse("module-api", "`param_with_axes` is used for another module, or outside a class", node)
     function, names = code_of(values[1]), code_of(axes)
     if function and names and names != NONE:
-        extra = {"eager_sharding": Const(False), "linen_meta_type": Const("axes")}
-        values[1] = call(Library("flax.nnx.with_partitioning"), function, names, **extra)
+        values[1] = call(LOGICALLY_PARTITIONED, function, names, linen_meta_type=Const("axes"))
     m.effects += 1
     return _param(m, Arguments.of(values, **{key: value for key, value in keywords.items() if key}), node)
 
@@ -257,9 +259,23 @@ def _make_rng(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     if m.in_setup:
         m.refuse("module-api", "`setup` draws a key, which Linen does anew for every call", node)
     m.edits.members[Member("stream", key)] = None
+    m.edits.draws.setdefault(Member("stream", key), []).append(all_of(*_configuration(m)))
     m.rewrite(node, call(Member("stream", key)))
     drawn = call(stream(code if isinstance(code, Field) else key[1]))
     return dry_run.named(m, Example(drawn, Dependence.VALUE), "key") if m.is_dry else Opaque()
+
+
+def _configuration(m: Machine) -> list[Sym]:
+    """What holds of the fields here. `train()` and `eval()` may change a mode later."""
+    tests = (expanded(guard.test) for guard in m.at.path.guards if guard.staged)
+    return [
+        test
+        for test in tests
+        if all(
+            isinstance(part, Const | Op | Text) or isinstance(part, Field) and part.name not in MODES
+            for part in walk(test)
+        )
+    ]
 
 
 def method_as_value(m: Machine, name: str, node: ast.expr) -> Value:
@@ -284,6 +300,8 @@ def _flag(name: str) -> Callable[[Machine, Arguments, ast.Call], Value]:
             m.refuse("module-api", f"`setup` asks `{name}`", node)
         m.edits.members[Member("flag", (name, *subject))] = None
         m.rewrite(node, Member("flag", (name, *subject)))
+        if isinstance(parent := m.file.parent(node), ast.UnaryOp) and isinstance(parent.op, ast.Not):
+            m.rewrite(parent, Op("not", (Member("flag", (name, *subject)),)))
         if name != "has_rng":
             return DuringInit(subject != ["intermediates"])
         return Example(Op("in", (Const(subject[0]), RNGS)), Dependence.VALUE) if m.is_dry else Unknown()
@@ -292,7 +310,7 @@ def _flag(name: str) -> Callable[[Machine, Arguments, ast.Call], Value]:
 
 
 def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
-    """NNX's `sow` would append for ever outside `nnx.capture`, so it goes under a flag that is off by default."""
+    """NNX's `sow` would append for ever outside `nnx.capture`, so it goes under a test for that."""
     given = arguments.bound(("col", "name", "value"))
     collection, statement = variable_access.constant_string(
         m, given.get("col"), "collection of `sow`", node
@@ -308,30 +326,32 @@ def _sow(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     )
     if not is_alone or has_effects or m.in_setup or statement is None:
         m.refuse("module-api", "`sow` is used for more than recording a value", node)
-    flag = Member("sown", (collection,))
-    m.edits.members[flag] = None
     written = given["col"].node or node
     kind = Library("flax.nnx.Intermediate") if collection == "intermediates" else Source(written)
     if isinstance(keyword := m.file.parent(written), ast.keyword):
         m.rewrite(keyword, kind if keyword is node.keywords[0] else text("variable_type=", kind))
     elif collection == "intermediates":
         m.rewrite(written, kind)
-    m.rewrite(statement, Op("when", (flag, Source(node))))
+    m.rewrite(statement, Op("when", (_is_capturing(m, collection, node), Source(node))))
     return NONE
 
 
 def _perturb(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
-    """Outside `nnx.capture`, NNX's `perturb` would keep a variable of this batch's shape, so it goes under a flag."""
+    """Outside `nnx.capture`, NNX's `perturb` would keep a variable of this batch's shape, so it goes under a test."""
     given = arguments.bound(("name", "value", "collection"))
     value = given["value"].node if "value" in given else None
     if m.in_setup or "collection" in given or not isinstance(value, ast.Name):
         m.refuse(
             "module-api", "`perturb` is given a collection, or an expression rather than a variable", node
         )
-    flag = Member("sown", ("perturbations",))
-    m.edits.members[flag] = None
-    m.rewrite(node, Cond(flag, Source(node), Source(value)))
+    m.rewrite(node, Cond(_is_capturing(m, "perturbations", node), Source(node), Source(value)))
     return given["value"].value
+
+
+def _is_capturing(m: Machine, collection: str, node: ast.Call) -> Sym:
+    m.edits.members[Member("sown", (collection,))] = None
+    assert isinstance(node.func, ast.Attribute)
+    return call(Library("<helper>.is_capturing"), Source(node.func.value))
 
 
 def _share_scope(m: Machine, node: ast.Call) -> Value:

@@ -11,12 +11,26 @@ from nnx_codemod.interpret.machine import Machine
 from nnx_codemod.interpret.python import sequences
 from nnx_codemod.interpret.python.branches import given, join
 from nnx_codemod.interpret.trace.frames import Arguments, ProjectClass, Self
-from nnx_codemod.interpret.trace.sites import Layer
+from nnx_codemod.interpret.trace.sites import Layer, Source
 from nnx_codemod.project.linen_names import linen_name
 from nnx_codemod.rules import arrays
+from nnx_codemod.rules.nnx_names import FIRST_FROM, MODES
 from nnx_codemod.symbolic.facts import either
 from nnx_codemod.symbolic.geometry import is_integer
-from nnx_codemod.symbolic.symbols import NONE, Const, Input, Op, Sym, Unknown, Value, all_of, call, constant
+from nnx_codemod.symbolic.symbols import (
+    NONE,
+    Const,
+    Field,
+    Input,
+    Library,
+    Op,
+    Sym,
+    Unknown,
+    Value,
+    all_of,
+    call,
+    constant,
+)
 from nnx_codemod.symbolic.values import (
     Array,
     Choice,
@@ -167,7 +181,19 @@ def _merge_param(m: Machine, values: list[Value], arguments: Arguments, node: as
     """The one of two values that is not `None`."""
     if len(values) != 3:
         return None
-    first, second = values[1:] if isinstance(values[1], Sym) else values[:0:-1]
+    modes = [i for i in (1, 2) if isinstance(field := values[i], Field) and field.name in MODES]
+    if len(modes) == 1 and len(node.args) == 3 and m.at.frame.is_editable and m.cls.framework == "linen":
+        # `eval()` sets the field, and the call's flag then has to win.
+        message = Const(f"Pass `{ast.unparse(node.args[modes[0]]).removeprefix('self.')}`.")
+        ordered = (Source(node.args[3 - modes[0]]), Source(node.args[modes[0]]))
+        m.rewrite(node, call(Library(FIRST_FROM), *ordered, error_msg=message))
+    return _first_from(m, values[1:], arguments, node)
+
+
+def _first_from(m: Machine, values: list[Value], arguments: Arguments, node: ast.Call) -> Value | None:
+    if len(values) != 2:
+        return None
+    first, second = values if isinstance(values[0], Sym) else values[::-1]
     return join(m, given(m, first), first, second)
 
 
@@ -208,4 +234,5 @@ BUILT_INS: dict[str, Handler] = {
     "math.prod": _product,
     "numpy.prod": _product,
     "flax.linen.merge_param": _merge_param,
+    FIRST_FROM: lambda m, values, *call: _first_from(m, values[::-1], *call),
 }

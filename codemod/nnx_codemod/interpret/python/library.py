@@ -6,7 +6,7 @@ import ast
 
 from nnx_codemod.discover.effects import PLAIN_LIBRARIES
 from nnx_codemod.interpret.lifts import control_flow, gradients, lifted_classes, lifted_functions
-from nnx_codemod.interpret.lifts.raw_vmap import handing_over_modules
+from nnx_codemod.interpret.lifts.raw_transforms import call_mapped, differentiate
 from nnx_codemod.interpret.linen import construction, nnx_code
 from nnx_codemod.interpret.machine import Machine
 from nnx_codemod.interpret.python import callables, functions, sequences
@@ -32,8 +32,8 @@ from nnx_codemod.project.linen_names import (
 )
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.arrays.call import Call
-from nnx_codemod.rules.nnx_names import PARTITIONED
-from nnx_codemod.symbolic.symbols import FALSE, NONE, Const, Library, Sym, Text, Value, call, constant
+from nnx_codemod.rules.nnx_names import LOGICALLY_PARTITIONED, PARTITIONED
+from nnx_codemod.symbolic.symbols import NONE, Const, Library, Sym, Text, Value, call, constant
 from nnx_codemod.symbolic.values import Impossible, Missing, Opaque, Outside, Seq, code_of, members
 
 _SAME_SHAPES = frozenset(
@@ -90,6 +90,8 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         return result
     if name.partition(".")[0] not in PLAIN_LIBRARIES and "." in name:
         return callables.call_foreign(m, function, arguments, node)
+    if name in ("jax.grad", "jax.value_and_grad") and values:
+        return differentiate(m, name, values[0], node, lambda: follow_callbacks(m, arguments, node))
     return follow_callbacks(m, arguments, node)
 
 
@@ -135,8 +137,7 @@ def call_transformed(m: Machine, function: Transformed, arguments: Arguments, no
         mapped = [lifted_classes.one_step(m, given.value, Const(0)) for given in arguments.positional]
     made = len(m.sites)
     rows = Arguments(tuple(map(Argument, mapped)), arguments.keywords, arguments.starred)
-    with handing_over_modules(m, function, arguments, node):
-        result = m.apply(function.target, rows, node)
+    result = call_mapped(m, function, rows, arguments, node)
     if any(not site.same_as for site in m.sites[made:]):
         m.refuse("unusual-code", "it builds layers under `jax.vmap`", node)
     if m.is_dry:
@@ -182,7 +183,6 @@ def _runtime(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Val
 
 
 def _partitioned(m: Machine, name: str, arguments: Arguments, node: ast.Call) -> Value:
-    """Without `eager_sharding=False`, NNX would need a mesh to build the model."""
     given = {key: code_of(a.value) for key, a in arguments.bound(("fn", "names", "mesh", "rules")).items()}
     function, axes = given.pop("fn", None), given.pop("names", None)
     extra = {key: code for key, code in given.items() if code and code != NONE}
@@ -192,8 +192,7 @@ def _partitioned(m: Machine, name: str, arguments: Arguments, node: ast.Call) ->
             f"`nn.{name}` has its own rules, or arguments that are not known at construction",
             node,
         )
-    kind = {"linen_meta_type": Const("logical")} if "logical" in name else {}
-    code = call(PARTITIONED, function, axes, **extra, eager_sharding=FALSE, **kind)
+    code = call(LOGICALLY_PARTITIONED if "logical" in name else PARTITIONED, function, axes, **extra)
     if m.at.frame.is_editable and not _has_other_callees(m, node):
         m.rewrite(node, _code_in_method(node, code))
     return code

@@ -133,6 +133,8 @@ class SourceEdits:
         self.rewrites: dict[ast.AST, tuple[Sym, File]] = {}
         #: The streams, flags and the like that the new code reads from `self`.
         self.members: dict[Member, None] = {}
+        #: For each stream, what holds of the fields at each draw from it.
+        self.draws: dict[Member, list[Sym]] = {}
         #: Closures that now get the module as their first argument.
         self.take_self: dict[ast.FunctionDef | ast.Lambda, File] = {}
         #: Statements that have no counterpart in NNX.

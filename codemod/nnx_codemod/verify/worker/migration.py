@@ -37,7 +37,7 @@ def set_flags(model: nnx.Module, original: Original, *, initializing: bool) -> N
     """Give each attribute in `linen_flags` the answer that the original's call gets from Linen."""
     for place in Layout(model).modules:
         for attribute, question in place.data.flags.items():
-            match re.findall(r"[\w-]+", question):
+            match re.findall(r"[\w-]+", question.removeprefix("not ")):
                 case ["is_initializing"]:
                     answer = initializing
                 case ["has_rng", stream]:
@@ -54,4 +54,4 @@ def set_flags(model: nnx.Module, original: Original, *, initializing: bool) -> N
                     )
                 case _:
                     raise ValueError(f"linen_flags cannot ask {question!r}")
-            setattr(place.module, attribute, answer)
+            setattr(place.module, attribute, answer != question.startswith("not "))
