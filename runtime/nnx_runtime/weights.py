@@ -72,6 +72,7 @@ def load_linen_variables(
         heading = f"The variables do not fit {type(model).__name__}:"
         raise WeightMismatchError("\n  ".join([heading, *problems[:_LISTED], *more]))
 
+    _seed_abstract_streams(model, rngs)
     values = {place: _placed(value, place.variable) for place, value in found.items()}
     for place in layout.variables:
         if place in values:
@@ -87,7 +88,6 @@ def load_linen_variables(
     for wrapper, own in wrapped.items():
         storage.write(wrapper.module, {address: _placed(value, None) for address, value in own.items()})
         storage.mark_initialized(wrapper.module)
-    _seed_abstract_streams(model, rngs)
 
 
 def _leave_out(parts: Collection[str], layout: Layout, given: dict[Address, Any]) -> None:
@@ -208,7 +208,7 @@ def _is_by_product(address: Address, value: Any) -> bool:
     """What `sow` left in the tree is output, not state, and so are the zeros that `perturb` made."""
     if address[0] != "perturbations":
         return type(value) is tuple
-    return isinstance(value, (jax.core.Tracer, jax.ShapeDtypeStruct)) or not np.any(value)
+    return isinstance(value, (jax.core.Tracer, jax.ShapeDtypeStruct)) or not np.asarray(value).any()
 
 
 def _nearest(name: str, names: list[str]) -> str:

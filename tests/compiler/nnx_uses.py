@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import nnx, traverse_util
+from flax import linen, nnx, traverse_util
 
 from nnx_runtime import load_linen_variables, to_linen_variables
 from tests.compiler.harness import Runner, converted, imported, linen_keys, modes_of, without_sown
@@ -22,9 +22,11 @@ class Subject:
 
     def __init__(self, case, program, report):
         self.runner, self.program, self.report = Runner(case), program, report
+        self.source = "".join(case.program.values())
         self.modes = modes_of(program.model)
         self.flags = self.modes[-1]
         self.variables = perturbed(self.runner.init(program.model, self.modes[0]))
+        self.variables.pop("perturbations", None)
         self.graph, self.state = self.built()
 
     def construct(self, x):
@@ -60,6 +62,14 @@ class Subject:
     def outputs(self):
         return self.run(self.call)
 
+    @cached_property
+    def changes_dtypes(self):
+        """Then no scan can carry its state, and `jit` has to trace it again, as in Linen."""
+        after = self.run(lambda model, x: (self.call(model, x), nnx.state(model))[1])
+        return [leaf.dtype for leaf in jax.tree.leaves(after)] != [
+            leaf.dtype for leaf in jax.tree.leaves(self.state)
+        ]
+
     def assert_gives_the_outputs(self, use):
         self.runner.assert_same(self.run(use), self.outputs)
 
@@ -73,7 +83,7 @@ def _stacked(tree):
 
 
 def jit(subject):
-    """A second call, and a second model, must find the traced function."""
+    """A second call, and a second model, must find the traced function. Narrow dtypes run with `jit` off."""
     traces, (graph, state) = [], subject.built()
 
     @nnx.jit
@@ -85,7 +95,7 @@ def jit(subject):
         outputs = step(model, x)
         step(model, x)
         step(nnx.clone(model), x)
-        assert len(traces) == 1
+        assert len(traces) == 1 or not subject.runner.is_float32 or subject.changes_dtypes
         step(nnx.merge(graph, state, copy=True), x)
         return outputs
 
@@ -117,6 +127,10 @@ def vmap(subject):
 
 
 def scan(subject):
+    """The model is the carry."""
+    if subject.changes_dtypes:
+        return
+
     def use(model, x):
         step = nnx.scan(lambda model, x: (model, subject.call(model, x)))
         return _first(step(model, _stacked(x))[1])
@@ -133,22 +147,22 @@ def split_and_clone(subject):
 
 
 def load_into_abstract_model(subject):
-    """`nnx.eval_shape` loses the constants, so those come from the model that was built."""
+    """`nnx.eval_shape` loses the constants, so those and the keys come from the model that was built."""
 
     def use(model, x):
         abstract = nnx.eval_shape(lambda: subject.construct(np.zeros(x.shape, x.dtype)))
         load_linen_variables(abstract, subject.variables)
-        nnx.update(abstract, nnx.state(model, nnx.Not(nnx.Variable)))
-        assert not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(abstract))
-        nnx.update(abstract, nnx.state(model, nnx.RngState))
-        return subject.call(abstract, x)
+        loaded = nnx.state(abstract, nnx.Variable)
+        assert not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(loaded))
+        others = nnx.state(model, nnx.Any(nnx.RngState, nnx.Not(nnx.Variable)))
+        return subject.call(nnx.merge(subject.graph, nnx.merge_state(loaded, others)), x)
 
     subject.assert_gives_the_outputs(use)
 
 
 def capture(subject):
     """It gets what Linen sowed, and leaves nothing on the model."""
-    if ".sow(" not in "".join(subject.runner.case.program.values()):
+    if ".sow(" not in subject.source:
         return
     state = without_sown(subject.variables)
 
@@ -195,14 +209,17 @@ def train_and_eval(subject):
         subject.call(model, x)
         return to_linen_variables(model).get("batch_stats")
 
-    subject.runner.assert_same(subject.run(evaluate), subject.variables.get("batch_stats"))
+    if "use_running_average=False" not in subject.source:
+        subject.runner.assert_same(subject.run(evaluate), subject.variables.get("batch_stats"))
 
 
 def mesh(subject):
     def use(x):
         return subject.call(subject.construct(x), x)
 
-    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("data", "model"))):
+    specs = jax.tree.leaves(linen.get_partition_spec(subject.variables))
+    axes = ("devices", *{axis for spec in specs for axis in jax.tree.leaves(tuple(spec))})
+    with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape((1,) * len(axes)), axes)):
         shapes = jax.eval_shape(use, subject.runner.x)
     assert jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, subject.outputs)
 

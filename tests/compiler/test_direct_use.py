@@ -1,16 +1,88 @@
-"""Converted models that need the runtime's help, used without the adapter."""
+"""Converted models used as plain NNX, without the adapter."""
+
+import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from flax import nnx
 
-from nnx_runtime import LinenToNNX, lazy_init
+from nnx_runtime import LinenToNNX, lazy_init, load_linen_variables
 from tests.compiler.case import CASES
 from tests.compiler.harness import converted, imported
+from tests.compiler.nnx_uses import failures
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
+#: Cases whose outermost class stays Linen have no NNX model.
+MODELS = [name for name, case in CASES.items() if case.outcomes.get("Model") not in ("wrapped", "skipped")]
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        own = [name for name in MODELS if name.startswith("direct/")]
+        some = dict.fromkeys([*own, *random.Random(0).sample(MODELS, 10)])
+        metafunc.parametrize("case", MODELS if metafunc.config.getoption("--every-case") else list(some))
+
+
+def test_every_use_agrees_with_a_plain_call(case):
+    if (found := failures(CASES[case])) is None:
+        pytest.skip("the model stays Linen")
+    if found:
+        raise ExceptionGroup(", ".join(found), list(found.values()))
+
+
+def program_of(name):
+    return imported(converted(CASES[name].program).files)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_annotated_weights_are_sharded_where_there_is_a_mesh(kind):
+    with program_of("direct/partitioned") as program:
+        plain = program.Model(in_features=4, rngs=nnx.Rngs(0))
+        with (
+            jax.set_mesh(jax.make_mesh((2,), ("model",), (kind,))),
+            nn.logical_axis_rules([("mlp", "model")]),
+        ):
+            model = program.Model(in_features=4, rngs=nnx.Rngs(0))
+    assert model.plain.kernel[...].addressable_shards[0].data.shape == (4, 4)
+    assert model.logical.kernel[...].addressable_shards[0].data.shape == (8, 4)
+    assert jax.tree.all(jax.tree.map(np.array_equal, nnx.state(plain), nnx.state(model)))
+
+
+def test_the_adapter_takes_bare_weights_under_a_mesh_with_other_axes():
+    with program_of("direct/partitioned") as program:
+        variables = nn.unbox(program.model.init(jax.random.key(0), X))
+        expected = program.model.apply(variables, X)
+        with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[:2]), ("data",))):
+            np.testing.assert_allclose(program.model.apply(variables, X), expected, rtol=1e-6)
+
+
+def test_statistics_move_in_training_only():
+    with program_of("direct/statistics-follow-the-mode") as program:
+        model = program.Model(in_features=4, rngs=nnx.Rngs(0))
+        model.eval()
+        model(X)
+        assert not model.mean[...].any()
+        model.train()
+        model(X)
+        np.testing.assert_allclose(model.mean[...], X.mean((0, 1)) / 2, rtol=1e-5)
+
+
+def test_a_stream_is_needed_only_with_its_option():
+    with program_of("direct/stream-of-an-option") as program:
+        np.testing.assert_array_equal(program.Model(rngs=nnx.Rngs(params=0))(X, train=True), X)
+        with pytest.raises(AttributeError, match="noise"):
+            program.Model(jitter=0.1, rngs=nnx.Rngs(params=0))
+
+
+def test_what_a_wrapper_sowed_is_not_asked_for():
+    with program_of("direct/sown-under-a-wrapped-scan") as program:
+        params = {"params": program.model.init(jax.random.key(0), X)["params"]}
+        model = lazy_init(program.Model(rngs=nnx.Rngs(0)), X)
+        load_linen_variables(model, params)
+        np.testing.assert_allclose(model(X), program.model.apply(params, X), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,41 @@ def test_to_nnx_gives_an_ordinary_model(variables, example):
     assert not np.array_equal(model.encoder(x, True), model.encoder(x, True))
 
 
+@pytest.mark.parametrize("part", ["head", ["head/kernel", "head.bias"]])
+def test_an_excluded_part_keeps_its_values(part):
+    variables = perturbed(Net((4, 5)).init(KEY, x))
+    model = Converted.Net((4, 5), in_features=4, rngs=nnx.Rngs(0))
+    model.head = nnx.Linear(5, 7, rngs=nnx.Rngs(1))
+    expected = variables | {
+        "params": variables["params"] | {"head": to_linen_variables(model.head)["params"]}
+    }
+    load_linen_variables(model, variables, exclude=part)
+    assert_same(to_linen_variables(model), expected, 0)
+
+
+def test_loading_is_strict_about_what_is_not_excluded(variables):
+    model, extra = coder(), {"params": variables["params"] | {"old_head": {"kernel": x}, "shift": x}}
+    with pytest.raises(ValueError, match="shift has shape") as raised:
+        load_linen_variables(model, variables | extra, exclude="old_head")
+    assert "old_head" not in str(raised.value)
+    load_linen_variables(model, variables | extra, exclude=["old_head", "offset", "decoders"])
+    assert_same(model.decoders[1].kernel[...], coder().decoders[1].kernel[...], 0)
+    with pytest.raises(ValueError, match=r"no part 'encodr' to exclude \(nearest: encoder\)"):
+        load_linen_variables(model, variables, exclude="encodr")
+    with pytest.raises(ValueError, match="excluded, but the model is abstract"):
+        load_linen_variables(nnx.eval_shape(coder), variables, exclude="encoder")
+
+
+def test_an_abstract_model_gets_its_streams(variables):
+    def noise(**options):
+        model = nnx.eval_shape(coder)
+        load_linen_variables(model, variables, **options)
+        return nnx.jit(lambda model: model.encoder(x, True))(model)
+
+    assert np.array_equal(noise(), noise(rngs=nnx.Rngs(0)))
+    assert not np.array_equal(noise(), noise(rngs=nnx.Rngs(1)))
+
+
 def test_perturbations_are_dropped_only_while_they_are_zero(variables):
     adapter = NNXToLinen(Converted.Coder, 5)
     model = adapter.to_nnx(variables | {"perturbations": {"hidden": jnp.zeros(3)}})

@@ -87,6 +87,7 @@ def _prepare(copy: nnx.Module) -> dict[int, LinenToNNX]:
     wrappers = dict(enumerate(wrapper for _, wrapper in _wrappers(copy)))
     for index, wrapper in wrappers.items():
         wrapper.linen_index = index
+        wrapper.linen_stamp = object()  # so that a jitted method is traced again
     return wrappers
 
 

@@ -56,10 +56,19 @@ def run(wrapper: Any, fields: Mapping[str, Any], function: Function) -> Any:
     captures = {type(capture) for capture in vars(wrapper).get(internals.CAPTURES, ())}
     frozen = ["params", "params_axes", "perturbations"]
     frozen += ["intermediates"] * (nnx.Intermediate not in captures)
-    frozen += ["batch_stats"] * bool(dict(wrapper.linen_mode).get("use_running_average"))
-    mutable = core.DenyList(frozen) if storage.is_initialized(wrapper) else False
+
+    def apply(*also_frozen: str) -> tuple[Any, dict[Address, Any], set[str]]:
+        mutable = core.DenyList([*frozen, *also_frozen]) if storage.is_initialized(wrapper) else False
+        return _apply(wrapper, fields, function, values, mutable)
+
+    is_evaluating = bool(dict(wrapper.linen_mode).get("use_running_average"))
     try:
-        result, changed, drawn = _apply(wrapper, fields, function, values, mutable)
+        try:
+            result, changed, drawn = apply(*["batch_stats"] * is_evaluating)
+        except errors.ModifyScopeVariableError:
+            if not is_evaluating:
+                raise
+            result, changed, drawn = apply()  # the call's own flag asks for training, and that wins
     except _NOT_FOUND as error:
         raise MissingWeightError(not_initialized(wrapper.linen_module)) from error
     _advance(wrapper.linen_rngs, drawn)

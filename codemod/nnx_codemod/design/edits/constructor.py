@@ -11,6 +11,8 @@ from nnx_codemod.design.edits.lowering import Lowering
 from nnx_codemod.design.edits.output import FileOutput
 from nnx_codemod.design.plan import ClassPlan
 from nnx_codemod.discover.attributes import freezing
+from nnx_codemod.discover.attributes.array_containers import field_holds_data
+from nnx_codemod.discover.attributes.enum_keys import field_has_enum_keys
 from nnx_codemod.discover.classes import FieldSpec, ModuleClass
 from nnx_codemod.discover.effects import variable_name
 from nnx_codemod.interpret.trace.input_facts import describe
@@ -128,6 +130,8 @@ class Constructor:
                 lines.append(line(f"{name} = ", call(Library("nnx_runtime.LinenToNNX.of"), name, rngs=RNGS)))
             value = text(name) if spec.is_argument else defaults[name]
             marker = self._marker(spec, is_frozen=bool(frozen))
+            if not marker and spec.is_argument and field_has_enum_keys(self.plan.flows, self.cls, name):
+                value = text(f"{name} and ", call(Library("types.MappingProxyType"), name))
             lines.append(line(f"self.{stored_name(name)} = ", call(marker, value) if marker else value))
         return lines
 
@@ -138,7 +142,10 @@ class Constructor:
         has_arrays = any("Array" in word or "ndarray" in word for word in words) and "Callable" not in words
         containers = [word for word in words if any(kind in word.lower() for kind in _CONTAINERS)]
         if not (has_modules or has_arrays) or not containers or words[0] == "Callable":
-            return None
+            is_tree = not has_modules and field_holds_data(self.plan.flows, self.cls, spec.name)
+            given = self.plan.flows.given_to(self.cls, spec.name)
+            has_keys = not all(isinstance(node, ast.Tuple | ast.List) for node, _ in given) or not given
+            return DATA if is_tree and not (has_keys and _is_iterated(self.cls, spec.name)) else None
         if any("dict" in word.lower() or "mapping" in word.lower() for word in containers) and _is_iterated(
             self.cls, spec.name
         ):

@@ -1,4 +1,7 @@
-"""Tells from plain Python whether it makes a list, tuple or dict of arrays, which NNX wants marked as data."""
+"""Tells from plain Python whether it makes what NNX wants marked as data.
+
+That is a container of arrays; and a lone JAX array too, which NNX does not recognise while `nnx.jit` builds the model.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from nnx_codemod.discover.classes import ModuleClass
-from nnx_codemod.discover.flows import returned
+from nnx_codemod.discover.flows import Flows, returned
 from nnx_codemod.project.file import Binding, File
 from nnx_codemod.project.index import Definition
 from nnx_codemod.project.nodes import descendants
@@ -32,14 +35,52 @@ _NUMPY_MAKERS = frozenset(
     "stack tri vstack zeros".split()
 )
 _NO_ARRAY = frozenset(
-    "item tolist shape ndim size dtype finfo iinfo issubdtype result_type promote_types allclose".split()
+    "item tolist shape ndim size dtype finfo iinfo issubdtype result_type promote_types allclose "
+    "vectorize conv_dimension_numbers axis_size can_cast isscalar broadcast_shapes".split()
 )
 _JAX_MODULES = ("jax.numpy", "jax.numpy.linalg", "jax.numpy.fft", "jax.random", "jax.lax", "jax.nn")
 _COLLECTORS = ("list", "tuple", "dict", "reversed", "sorted", "zip")
+_SCALARS = ("int", "float", "bool", "str")
+#: What makes a class a pytree.
+_RECORDS = (
+    "typing.NamedTuple",
+    "flax.struct.dataclass",
+    "flax.struct.PyTreeNode",
+    "chex.dataclass",
+    "jax.tree_util.register_dataclass",
+)
 
 
-def makes_container(node: ast.expr, file: File, cls: ModuleClass) -> bool:
-    return _Reader(cls).kind(node, file) is _Kind.CONTAINER
+def makes_data(node: ast.expr, file: File, cls: ModuleClass) -> bool:
+    return _Reader(cls).kind(node, file) >= _Kind.JAX
+
+
+def field_holds_data(flows: Flows, cls: ModuleClass, name: str) -> bool:
+    """Whether a field is seen to get such a value, or is declared as an array, a pytree or a record of arrays."""
+    spec = cls.fields[name]
+    declared = descendants(spec.annotation) if spec.annotation else ()
+    names = [part for part in declared if isinstance(part, ast.Name | ast.Attribute)]
+    if any(ast.unparse(part).endswith("Callable") for part in names) or "dtype" in name:
+        return False
+    is_mapping = any(ast.unparse(part).lower().endswith(("dict", "mapping")) for part in names)
+    if not is_mapping and any(ast.unparse(part) in _SCALARS for part in names):
+        return False
+    return any(
+        ast.unparse(part).endswith(("PyTree", "ArrayTree", "Array", "jnp.ndarray"))
+        or _is_record_of_arrays(part, spec.file, cls)
+        for part in names
+    ) or any(makes_data(node, file, cls) for node, file in flows.given_to(cls, name))
+
+
+def _is_record_of_arrays(node: ast.expr, file: File, cls: ModuleClass) -> bool:
+    target = cls.index.resolve(node, file)
+    if not isinstance(target, Definition) or not isinstance(record := target.node, ast.ClassDef):
+        return False
+    marks = [getattr(mark, "func", mark) for mark in (*record.bases, *record.decorator_list)]
+    kinds = [ast.unparse(each.annotation) for each in record.body if isinstance(each, ast.AnnAssign)]
+    return any(cls.index.external_name(mark, target.file) in _RECORDS for mark in marks) and any(
+        ("Array" in kind or "ndarray" in kind) and "Callable" not in kind for kind in kinds
+    )
 
 
 def _holding(kinds: Iterable[_Kind]) -> _Kind:
@@ -109,7 +150,7 @@ class _Reader:
         dotted = self.cls.index.external_name(node.func, file)
         module, _, name = dotted.rpartition(".")
         if module in _JAX_MODULES or module.startswith("numpy"):
-            if name in _NO_ARRAY:
+            if name in _NO_ARRAY or name[:1].isupper():
                 return _Kind.OTHER
             if name in _SEVERAL and module != "jax.random":
                 return _Kind.CONTAINER
@@ -117,6 +158,8 @@ class _Reader:
                 return _Kind.JAX
             return _Kind.NUMPY if name in _NUMPY_MAKERS else self._of_numpy_function(name, node, file)
         given = [*node.args, *(keyword.value for keyword in node.keywords)]
+        if _is_record_of_arrays(node.func, file, self.cls):
+            return _Kind.CONTAINER
         if dotted in _COLLECTORS:
             kinds = (self.kind(each, file) for each in given)
             return _holding(kind if node.keywords else _item(kind) for kind in kinds)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 
+from nnx_codemod.discover.classes import ModuleClass
+from nnx_codemod.discover.flows import Flows
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition, Index
 from nnx_codemod.project.nodes import descendants
@@ -20,6 +22,16 @@ def has_enum_keys(node: ast.expr, file: File, index: Index) -> bool:
     return any(
         _is_plain_enum(key.value if isinstance(key, ast.Attribute) else key, file, index) for key in keys
     )
+
+
+def field_has_enum_keys(flows: Flows, cls: ModuleClass, name: str) -> bool:
+    spec = cls.fields[name]
+    for part in descendants(spec.annotation) if spec.annotation else ():
+        match part:
+            case ast.Subscript(value=kind, slice=ast.Tuple(elts=[key, _])):
+                if ast.unparse(kind).lower().endswith(("dict", "mapping")):
+                    return _is_plain_enum(key, spec.file, cls.index)
+    return any(has_enum_keys(node, file, cls.index) for node, file in flows.given_to(cls, name))
 
 
 def _keys(node: ast.expr | None) -> list[ast.expr]:

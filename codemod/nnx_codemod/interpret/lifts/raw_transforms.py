@@ -30,6 +30,7 @@ from nnx_codemod.symbolic.symbols import (
 from nnx_codemod.symbolic.values import Method, members
 
 #: With this option a module may also be one that an outer JAX transform closes over, as long as it does not change.
+#: It is not for a field under a lift, which may be a stack that the adapter has yet to fill.
 _TOLERANT = {"graph_updates": FALSE}
 
 
@@ -53,7 +54,7 @@ def call_mapped(
     """The result for one row. Turns to `nnx.vmap` if the call may change a module."""
     result, changes, calls_field = _changes(m, lambda: m.apply(vmap.target, rows, node))
     if (changes or calls_field) and m.cls.framework == "linen":
-        _rewrite(m, vmap, arguments, node, {} if changes else _TOLERANT)
+        _rewrite(m, vmap, arguments, node, {} if changes or m.at.frame.caller else _TOLERANT)
     return result
 
 
@@ -66,7 +67,7 @@ def differentiate(m: Machine, name: str, target: Value, node: ast.Call, follow: 
     options = {str(keyword.arg): keyword.value for keyword in node.keywords}
     position = getattr(options.pop("argnums", ast.Constant(0)), "value", None)
     if (
-        (changes or calls_field)
+        (changes or (calls_field and not m.at.frame.caller))
         and m.at.frame.is_editable
         and isinstance(use, ast.Call)
         and (use.func, use.keywords, len(node.args)) == (node, [], 1)

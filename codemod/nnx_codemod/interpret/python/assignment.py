@@ -6,7 +6,7 @@ import ast
 from dataclasses import replace
 
 from nnx_codemod.discover.attributes import freezing
-from nnx_codemod.discover.attributes.array_containers import makes_container
+from nnx_codemod.discover.attributes.array_containers import makes_data
 from nnx_codemod.discover.attributes.enum_keys import has_enum_keys
 from nnx_codemod.discover.attributes.freezing import Container
 from nnx_codemod.discover.effects import root_name, variable_name
@@ -191,8 +191,7 @@ def _set_attribute(m: Machine, name: str, value: Value, node: ast.expr, source: 
     step = m.program.block.steps[-1]
     assert isinstance(step, Assign)
     step.value = code if m.cls.framework == "nnx" else _as_attribute(value, code, is_frozen=bool(frozen))
-    is_plain_python = step.value is code and m.cls.framework == "linen" and not isinstance(value, Array)
-    if is_plain_python and source and makes_container(source, m.file, m.cls):
+    if step.value is code and m.cls.framework == "linen" and source and makes_data(source, m.file, m.cls):
         step.value = call(DATA, code)
     if source and m.cls.framework == "linen" and has_enum_keys(source, m.file, m.index):
         if step.value is not code:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, words
+from nnx_codemod.rules.nnx_names import DATA
 from nnx_codemod.symbolic.geometry import spatial
 from nnx_codemod.symbolic.spans import resized
-from nnx_codemod.symbolic.symbols import FALSE, NONE, ONE, TRUE, Const, Op, Sym, Value, any_of, constant
-from nnx_codemod.symbolic.values import Array, Seq, as_sequence, as_size
+from nnx_codemod.symbolic.symbols import FALSE, NONE, ONE, TRUE, Const, Op, Sym, Value, any_of, constant, text
+from nnx_codemod.symbolic.values import Array, Seq, as_sequence, as_size, code_of
 
 _KEEP_SIZE = ("SAME", "CIRCULAR", "REFLECT", "CAUSAL")
 
@@ -54,6 +55,12 @@ def _output(call: LayerCall) -> Value:
     return Array((*(resized(size, changes) for size in shape[:-1]), shape[-1]))
 
 
+def _sizes(call: LayerCall) -> dict[str, Sym]:
+    """The layer stores its mask as it gets it, and NNX would take a traced one for a static value."""
+    mask = code_of(call.fields.get("mask", NONE)) or NONE
+    return {"in_features": call.last()} | ({} if mask == NONE else {"mask": text(DATA, "(", mask, ")")})
+
+
 def _rule(name: str, noun: str, fields: str, linen_only: str) -> LayerRule:
     return LayerRule(
         name,
@@ -61,7 +68,7 @@ def _rule(name: str, noun: str, fields: str, linen_only: str) -> LayerRule:
         noun,
         words(fields),
         words("in_features out_features kernel_size"),
-        sizes=lambda call: {"in_features": call.last()},
+        sizes=_sizes,
         output=_output,
         renamed={"features": "out_features"},
         linen_only=words(linen_only),
