@@ -26,6 +26,7 @@ jax.nn.one_hot(x.astype('int32'), h) ; jnp.atleast_2d(dense(x, h)) ; jnp.atleast
 jax.random.normal(key, x.shape) ; jax.random.bernoulli(key, x) ; jax.random.uniform(key, shape=(h,))
 jax.random.categorical(key, x[..., None]) ; jax.random.permutation(key, x.shape[-1])
 jnp.broadcast_to(x, (h, *x.shape)) ; lax.broadcast(dense(x, k), (h,))
+lax.broadcasted_iota('int32', (k, h), 1) ; lax.broadcasted_iota('int32', shape=x.shape, dimension=0)
 jax.image.resize(x, (*x.shape[:-1], h), 'nearest')
 x.reshape(*x.shape[:-1], h, -1) ; x.reshape(x.shape[0], -1) ; x.reshape(-1)
 dense(x, h).reshape((x.shape[0], -1)) ; x.reshape(-1, x.shape[-1]) ; jnp.reshape(x, (-1, h)) ; x.ravel()

@@ -31,6 +31,11 @@ def _broadcast(call: Call) -> Value:
     return Array(chain(call.geometry.sizes(call.get(1, "sizes")), call.geometry.of(call.get(0, "operand"))))
 
 
+@rule(lax="broadcasted_iota")
+def _broadcasted_iota(call: Call) -> Value:
+    return Array(call.geometry.sizes(call.get(1, "shape")))
+
+
 def _like(position: int) -> Rule:
     def apply(call: Call) -> Value:
         shape = call.get(position, "shape")
