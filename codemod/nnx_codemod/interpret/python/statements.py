@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from itertools import permutations
 from typing import Any
 
 from nnx_codemod.discover.effects import is_in_place, variable_name
 from nnx_codemod.interpret.linen import module_api, probes, variable_access
-from nnx_codemod.interpret.machine import RESULT, Machine
+from nnx_codemod.interpret.machine import RESULT, Machine, Share
 from nnx_codemod.interpret.python import closures, loops, mutation
 from nnx_codemod.interpret.python.assignment import assign, rebound
 from nnx_codemod.interpret.python.branches import branch
@@ -18,6 +19,7 @@ from nnx_codemod.interpret.trace.dependencies import settled
 from nnx_codemod.interpret.trace.frames import Function
 from nnx_codemod.interpret.trace.sites import Layer, Variable, stored_code
 from nnx_codemod.project.file import is_docstring
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.symbolic.availability import dependence
 from nnx_codemod.symbolic.program import Line, With
 from nnx_codemod.symbolic.symbols import (
@@ -26,7 +28,9 @@ from nnx_codemod.symbolic.symbols import (
     TRUE,
     Const,
     Example,
+    Field,
     Op,
+    Span,
     Sym,
     Text,
     Unknown,
@@ -266,6 +270,43 @@ def _uninterpreted(m: Machine, node: ast.stmt) -> None:
         m.refuse("unusual-code", f"it builds layers in a `{type(node).__name__.lower()}` statement", node)
 
 
+def _try(m: Machine, node: ast.Try) -> None:
+    """A `try` that only looks values up is repeated whole, so that `__init__` catches the same errors."""
+    is_staged = all(guard.staged for guard in m.at.path.guards)
+    can_repeat = is_staged and not (m.at.frame.keeps or m.is_dry or m.unmodelled) and _only_looks_up(m, node)
+    if not (can_repeat and loops.run_verbatim(m, node)):
+        _uninterpreted(m, node)
+        if m.at.frame.keeps or not m.is_dry:  # a dry run copies it too, and needs the links below
+            return
+    # Any of its assignments may have run, so each variable may be the same object as any other.
+    names = {variable_name(part) for part in descendants(node) if isinstance(part, ast.Name | ast.Attribute)}
+    variables = [mutation.identity(m, name) for name in sorted(filter(None, names)) if name != "self"]
+    m.shares += (Share(one, other, m.at.path.guards) for one, other in permutations(variables, 2))
+
+
+def _only_looks_up(m: Machine, node: ast.Try) -> bool:
+    """Whether it has no effects, and would fail in `__init__` exactly where it fails in a call."""
+    parts = list(descendants(node))
+    errors = [part.exc for part in parts if isinstance(part, ast.Raise)]
+    for part in parts:
+        if isinstance(part, ast.stmt) and not isinstance(part, ast.Try | ast.Assign | ast.Raise | ast.Pass):
+            return False
+        if isinstance(part, ast.Call) and part not in errors:
+            return False
+        if isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
+            return False
+        if isinstance(part, ast.Name) and part.id != "self" and (held := m.lookup(part.id)) is not None:
+            # An input's shape would be read outside the `try`.
+            if not isinstance(held, Sym) or isinstance(held, Span) or code_of(held) is None:
+                return False
+        if isinstance(part, ast.Attribute) and variable_name(part.value) == "self":
+            # So would a property.
+            with m.aside():
+                if not isinstance(m.evaluate(part), Field):
+                    return False
+    return not loops.may_build(m, node)
+
+
 def _match(m: Machine, node: ast.Match) -> None:
     """A `match` on constants is an `if` chain."""
     subject = code_of(m.evaluate(node.subject))
@@ -316,5 +357,6 @@ _HANDLERS: dict[type[ast.stmt], Callable[[Machine, Any], None]] = {
     ast.With: _with,
     ast.Delete: _delete,
     ast.Match: _match,
+    ast.Try: _try,
     ast.Pass: lambda m, node: None,
 }
