@@ -102,6 +102,7 @@ def run_verbatim(m: Machine, node: ast.stmt) -> bool:
     m.emit(Line(code, new, updates, is_verbatim=True, keep=m.at.frame.keeps, origin=m.origin))
     for name, var in variables.items():
         (m.attributes if name.startswith("self.") else m.locals)[name] = Example(var, level) if level else var
+    mutation.note_copied(m, node, level)
     m.effects += any(name.startswith("self.") for name in variables)
     return True
 

@@ -8,11 +8,12 @@ order, every statement that touches them.
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nnx_codemod.discover.effects import Change, is_container, root_name, variable_name
+from nnx_codemod.discover.effects import MUTATORS, Change, is_container, root_name, variable_name
 from nnx_codemod.interpret.machine import Machine, Share, Unmodelled
 from nnx_codemod.interpret.trace.findings import Changed
 from nnx_codemod.interpret.trace.frames import Argument, Frame, Function, Self
@@ -121,6 +122,29 @@ def note_sharing(m: Machine, target: ast.expr, source: ast.expr) -> None:
     for name in filter(None, map(variable_name, stored)):  # type: ignore[arg-type]
         variable = (m.root if name.startswith("self.") else m.at.frame).node, name
         share(m, variable, others, source, is_part=not variable_name(target))
+
+
+def note_copied(m: Machine, statement: ast.stmt, level: Dependence) -> None:
+    """After a statement that `__init__` runs unread: any of its assignments and changes may have happened."""
+    for node in descendants(statement):
+        match node:
+            case ast.Assign(targets=targets, value=source):
+                pass
+            case ast.For(target=target, iter=source) | ast.NamedExpr(target=target, value=source):
+                targets = [target]
+            case ast.AnnAssign(target=target, value=ast.expr() as source):
+                targets = [target]
+            case ast.Call(func=ast.Attribute(value=target, attr=method), args=[*_, source]) if (
+                method in MUTATORS
+            ):
+                targets = [target]
+            case _:
+                continue
+        names = {name for part in (*targets, source) for name in m.effects_of.shared_names(part, m.file)}
+        linked = itertools.permutations([identity(m, name) for name in sorted(names)], 2)
+        m.shares += (Share(one, other, m.at.path.guards) for one, other in linked)
+    changes = m.effects_of.within(statement, m.file)
+    note_changes(m, statement, (c for c in changes if is_shared(m, root_name(c.target) or "")), level)
 
 
 def _shared(m: Machine, source: ast.expr) -> list[VariableId]:

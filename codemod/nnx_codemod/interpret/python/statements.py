@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from itertools import permutations
 from typing import Any
 
 from nnx_codemod.discover.effects import is_in_place, variable_name
 from nnx_codemod.interpret.linen import module_api, probes, variable_access
-from nnx_codemod.interpret.machine import RESULT, Machine, Share
+from nnx_codemod.interpret.machine import RESULT, Machine
 from nnx_codemod.interpret.python import closures, loops, mutation
 from nnx_codemod.interpret.python.assignment import assign, rebound
 from nnx_codemod.interpret.python.branches import branch
@@ -276,12 +275,6 @@ def _try(m: Machine, node: ast.Try) -> None:
     can_repeat = is_staged and not (m.at.frame.keeps or m.is_dry or m.unmodelled) and _only_looks_up(m, node)
     if not (can_repeat and loops.run_verbatim(m, node)):
         _uninterpreted(m, node)
-        if m.at.frame.keeps or not m.is_dry:  # a dry run copies it too, and needs the links below
-            return
-    # Any of its assignments may have run, so each variable may be the same object as any other.
-    names = {variable_name(part) for part in descendants(node) if isinstance(part, ast.Name | ast.Attribute)}
-    variables = [mutation.identity(m, name) for name in sorted(filter(None, names)) if name != "self"]
-    m.shares += (Share(one, other, m.at.path.guards) for one, other in permutations(variables, 2))
 
 
 def _only_looks_up(m: Machine, node: ast.Try) -> bool:
