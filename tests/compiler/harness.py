@@ -19,6 +19,7 @@ from flax import linen, nnx, traverse_util
 
 from nnx_codemod.pipeline.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
+from nnx_codemod.project.environment import search_path
 from nnx_codemod.project.outcomes import ClassId, ClassReport
 from nnx_runtime import LinenToNNX, lazy_init, load_linen_variables, to_linen_variables
 from tests.generated.on_numpy import on_numpy
@@ -54,7 +55,7 @@ def converted(files, only=None, **options):
     with _folder(files) as folder:
         sources = DiskSources(folder, root=folder)
         options["only"] = only and frozenset(ClassId(folder / "program.py", name) for name in only)
-        conversion = convert(sources, Options(is_skipped=sources.is_skipped, **options))
+        conversion = convert(sources, Options(is_skipped=sources.is_skipped, search_path=search_path(folder), **options))
         assert not conversion.errors
         changes = sources.changes(conversion.texts)
         texts = {change.path.relative_to(folder).as_posix(): change.after.decode() for change in changes}

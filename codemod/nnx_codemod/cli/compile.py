@@ -5,17 +5,25 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from nnx_codemod.cli.delivery import file_errors
 from nnx_codemod.pipeline.convert import Options, convert
 from nnx_codemod.project.disk import DiskSources
+from nnx_codemod.project.environment import search_path
 from nnx_codemod.project.layout import STATE_FOLDER
 from nnx_codemod.project.outcomes import Conversion
 
 
-def project_options(sources: DiskSources, jobs: int | None, progress: Callable[[int, int], None]) -> Options:
+def project_options(
+    sources: DiskSources, jobs: int | None, progress: Callable[[int, int], None], python: Path | None = None
+) -> Options:
     options = Options(
-        targets=sources.targets, is_skipped=sources.is_skipped, jobs=jobs or _cpu_count(), progress=progress
+        targets=sources.targets,
+        search_path=search_path(sources.root, python),
+        is_skipped=sources.is_skipped,
+        jobs=jobs or _cpu_count(),
+        progress=progress,
     )
     if (sources.root / STATE_FOLDER).is_dir():
         from nnx_codemod.verify import observed

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from nnx_codemod.cli.dispatch import MainCommand, complete_command_or_path
-from nnx_codemod.cli.options import delivery_options, format_option, jobs_option, root_option
+from nnx_codemod.cli.options import delivery_options, format_option, jobs_option, python_option, root_option
 from nnx_codemod.cli.verify import verification_options
 
 _EXAMPLES = """\b
@@ -51,6 +51,7 @@ Exit status: 0 done, also with fallbacks; 1 --check found work, or verification 
     type=click.Path(dir_okay=False, path_type=Path),
     help="With - as PATH: the file that standard input stands for.",
 )
+@python_option
 @jobs_option
 @click.version_option(package_name="nnx-codemod")
 def command(**arguments: Any) -> None:

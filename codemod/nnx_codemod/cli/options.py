@@ -70,6 +70,12 @@ root_option = click.option(
     help="The folder in which uses are looked for.  [default: the nearest with pyproject.toml, setup.py, "
     "setup.cfg or .git]",
 )
+python_option = click.option(
+    "--python",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="PATH",
+    help="The Python whose installed packages are read.  [default: PYTHONPATH, .venv and the active environment]",
+)
 jobs_option = click.option(
     "--jobs",
     "-j",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from nnx_codemod.cli.options import format_option, jobs_option, paths_argument, root_option
+from nnx_codemod.cli.options import format_option, jobs_option, paths_argument, python_option, root_option
 
 _EXAMPLES = """\b
 Examples:
@@ -22,9 +22,15 @@ Examples:
 )
 @format_option("text", "json", "markdown")
 @root_option
+@python_option
 @jobs_option
 def command(
-    paths: tuple[Path, ...], step_size: int | None, output_format: str, root: Path | None, jobs: int | None
+    paths: tuple[Path, ...],
+    step_size: int | None,
+    output_format: str,
+    root: Path | None,
+    python: Path | None,
+    jobs: int | None,
 ) -> None:
     """Order the Linen classes under PATH into steps, leaves first. Nothing is written.
 
@@ -39,7 +45,7 @@ def command(
 
     sources = open_project(paths, root=root)
     with progress_bar("Planning") as progress:
-        conversion = compile_project(sources, project_options(sources, jobs, progress))
+        conversion = compile_project(sources, project_options(sources, jobs, progress, python))
     done = count_nnx_classes(sources, sources.targets)
     plan = make_plan(conversion.classes, step_size or sources.config.step_size, done)
 

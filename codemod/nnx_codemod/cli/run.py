@@ -39,6 +39,7 @@ class Request:
     output_format: str
     root: Path | None
     stdin_filename: Path | None
+    python: Path | None
     jobs: int | None
 
     @property
@@ -121,7 +122,7 @@ def _convert(sources: DiskSources, request: Request) -> tuple[Conversion, Verifi
         return conversion
 
     with progress_bar("Converting and verifying" if request.verify else "Converting") as progress:
-        options = project_options(sources, request.jobs, progress)
+        options = project_options(sources, request.jobs, progress, request.python)
         if request.only:
             conversion = selection.compile_named(sources, options, compiler, request.only)
         elif request.next_step:

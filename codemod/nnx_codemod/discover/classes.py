@@ -138,6 +138,17 @@ class ModuleClass:
         members |= {"__new__"} if self.method("__new__") else set()
         return next((name for name in ("__init__", "__new__") if name in members), None)
 
+    @cached_property
+    def takes_name(self) -> bool:
+        """Whether it reads Linen's name for the instance, which the NNX constructor then takes."""
+        if self.framework == "nnx":
+            return "name" in self.fields
+        return not self.linen_layer and any(
+            cls.node in cls.file.ancestors(node) and ast.unparse(node) == "self.name"
+            for cls in self.lineage
+            for node in cls.file.mentions.get("name", ())
+        )
+
     def is_compact(self, node: ast.FunctionDef) -> bool:
         return "flax.linen.compact" in self.decorators(node)
 
@@ -256,6 +267,8 @@ class Classes:
         self.watched_layers: dict[ModuleClass, set[str]] = defaultdict(set)
         #: Expressions like `getattr(models, name)`, each with the classes that it may give.
         self.look_ups: dict[tuple[ast.expr, File], set[ModuleClass]] = {}
+        #: Modules and their dicts whose members are listed, each with the classes among those.
+        self.listings: dict[tuple[ast.expr, File], set[ModuleClass]] = {}
 
     def get(self, node: ast.ClassDef, file: File) -> ModuleClass:
         if node not in self._known:

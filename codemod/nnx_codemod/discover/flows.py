@@ -245,7 +245,10 @@ class Flows:
         cls = self.classes.get(owner, file)
         if node.attr in cls.fields:
             return self.of_field(cls, node.attr)
-        given = [(constant[0], constant[1].file)] if (constant := cls.constant(node.attr)) else []
+        constant = cls.constant(node.attr)
+        if constant and isinstance(constant[0], ast.Lambda):  # a method, which gets `self` first
+            return frozenset([UNKNOWN])
+        given = [(constant[0], constant[1].file)] if constant else []
         for member in cls.mro:
             for mention in member.file.mentions.get(node.attr, ()):
                 statement = member.file.parent(mention)
@@ -327,7 +330,7 @@ class Flows:
         """Whether running this code may construct a Linen module, or something only Linen can use."""
         if node not in self._builds:
             self._builds[node] = False
-            self._builds[node] = any(self._is_builder(part, file) for part in _evaluated_names(node))
+            self._builds[node] = any(self._is_builder(part, file) for part in evaluated_names(node))
         return self._builds[node]
 
     def _is_builder(self, node: ast.expr, file: File) -> bool:
@@ -373,7 +376,7 @@ def returned(function: ast.AST) -> list[ast.expr]:
     return values
 
 
-def _evaluated_names(root: ast.AST) -> Iterator[ast.expr]:
+def evaluated_names(root: ast.AST) -> Iterator[ast.expr]:
     """The names and dotted names in some code, other than those in annotations and `isinstance` tests."""
     pending = [root]
     for node in pending:

@@ -1,4 +1,4 @@
-"""Class decorators that only put the class into a registry, and so can be given its adapter instead."""
+"""Code that gets a class as it is defined, and needs nothing of Linen: it registers the class, or reads its labels."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
 from nnx_codemod.project.nodes import descendants
+
+_LABELS = ("__name__", "__qualname__", "__module__", "__doc__")
 
 
 def registration(cls: ModuleClass) -> ast.expr | None:
@@ -59,3 +61,36 @@ def _results(function: ast.FunctionDef, file: File) -> set[str]:
     return {
         ast.unparse(value) if value else "" for value in values or [None] if not isinstance(value, ast.IfExp)
     }
+
+
+def only_documents(decorator: ast.expr, cls: ModuleClass) -> bool:
+    """Whether the decorator returns the class, having at most changed its docstring."""
+    target = cls.index.resolve(getattr(decorator, "func", decorator), cls.file)
+    if not isinstance(target, Definition) or not isinstance(function := target.node, ast.FunctionDef):
+        return False
+    file, functions = target.file, [function]
+    if isinstance(decorator, ast.Call):
+        functions = [node for node in function.body if isinstance(node, ast.FunctionDef)]
+        if function.decorator_list or not _results(function, file) <= {node.name for node in functions}:
+            return False
+    return all(_only_uses_labels(f, file) and _results(f, file) == {f.args.args[0].arg} for f in functions)
+
+
+def is_plain_subclass_hook(method: ast.FunctionDef, cls: ModuleClass) -> bool:
+    """Whether it is an `__init_subclass__` that does the same for an NNX class. It does not run for the adapter."""
+    arguments = method.args
+    takes_options = len(arguments.args) > 1 or arguments.kwonlyargs
+    return method.name == "__init_subclass__" and not takes_options and _only_uses_labels(method, cls.file)
+
+
+def _only_uses_labels(function: ast.FunctionDef, file: File) -> bool:
+    """Of the class that is its first argument."""
+    if function.decorator_list or not function.args.args:
+        return False
+    users = (file.parent(use) for use in file.scope_in(function).uses(function.args.args[0].arg))
+    return all(
+        isinstance(user, ast.Return)
+        or isinstance(user, ast.Attribute)
+        and user.attr in (_LABELS if isinstance(user.ctx, ast.Load) else ["__doc__"])
+        for user in users
+    )

@@ -39,6 +39,8 @@ class Options:
     #: Classes that must stay Linen, each with the reason to report.
     demoted: Mapping[ClassId, Reason] = field(default_factory=dict)
     observed: Mapping[ClassId, Observed] = field(default_factory=dict)
+    #: The folders in which the source of other packages is looked for.
+    search_path: tuple[Path, ...] = ()
     jobs: int = 1
     #: Called with the units of work done and their total.
     progress: Callable[[int, int], None] = lambda done, total: None
@@ -48,7 +50,7 @@ def convert(sources: Sources, options: Options) -> Conversion:
     """Compute the conversion of a project. Writes nothing and runs none of its code."""
     sys.setrecursionlimit(max(sys.getrecursionlimit(), MAX_DEPTH * _FRAMES_PER_LEVEL))
     with _without_garbage_collection():
-        catalog = discover(Index(sources), options.targets)
+        catalog = discover(Index(sources), options.targets, options.search_path)
         classes, flows = catalog.classes, catalog.flows
         if not classes.linen:
             return Conversion(errors=classes.index.errors)

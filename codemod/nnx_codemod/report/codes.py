@@ -119,9 +119,14 @@ CODES: dict[str, Code] = {
         "Turn the function into a module class.",
     ),
     "foreign-code": Code(
-        "Passes arrays to an unknown library",
-        "A function of another project may build Linen layers in the compact method that calls it.",
-        "If it builds none, wrap the call in a function of your own.",
+        "Passes arrays to Linen code of another package",
+        "The function's source uses Linen, so it may build layers in the compact method that calls it.",
+        "Build those layers in the class itself, or copy the function into the project.",
+    ),
+    "missing-package": Code(
+        "Passes arrays to a package that is not installed",
+        "Only its source can show that a function builds no Linen layers in the compact method that calls it.",
+        "Install the package, or name the Python that has it with `--python`, and run again.",
     ),
     "outside-helper": Code(
         "A function outside the class works on its layers",

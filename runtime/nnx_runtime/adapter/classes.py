@@ -58,6 +58,24 @@ class NNXToLinen(metaclass=_Facade):
         return nnx_class
 
     @staticmethod
+    def namespace(members: Any) -> Any:
+        """A copy of a Python module, or of its dict, with the adapter in place of each NNX class."""
+        if not isinstance(members, Mapping):
+            module = types.ModuleType("")
+            vars(module).update(NNXToLinen.namespace({name: getattr(members, name) for name in dir(members)}))
+            return module
+        return {
+            name: NNXToLinen.of(member)
+            for name, member in members.items()
+            # The conversion imported our own classes there.
+            if not (
+                isinstance(member, type)
+                and member.__module__.startswith("nnx_runtime.")
+                and ":" not in member.__qualname__
+            )
+        }
+
+    @staticmethod
     def like(model: Any) -> Any:
         """The adapter with the fields of an NNX model. A Linen module is returned as it is."""
         copies: dict[int, Any] = {}

@@ -35,6 +35,9 @@ def write_boundaries(classes: Classes, summaries: dict[ModuleClass, Summary], ou
     for (look_up, file), found in classes.look_ups.items():
         if not converted.isdisjoint(found):
             _wrap(look_up, outputs[file], converted & found)
+    for (namespace, file), found in classes.listings.items():
+        if not converted.isdisjoint(found):
+            _wrap(namespace, outputs[file], converted & found, "namespace")
 
 
 def _is_annotation(node: ast.AST, file: File) -> bool:
@@ -47,14 +50,14 @@ def _is_annotation(node: ast.AST, file: File) -> bool:
     return False
 
 
-def _wrap(node: ast.expr, output: FileOutput, causes: Iterable[ModuleClass]) -> None:
+def _wrap(node: ast.expr, output: FileOutput, causes: Iterable[ModuleClass], by: str = "of") -> None:
     parent = output.file.parent(node)
     if not (
         isinstance(parent, ast.Call)
         and parent.args[:1] == [node]
         and output.index.external_name(parent.func, output.file).startswith("nnx_runtime.NNXToLinen")
     ):
-        output.edits.replace(node, call(f"{output.adapter}.of", Source(node)))
+        output.edits.replace(node, call(f"{output.adapter}.{by}", Source(node)))
         output.causes.update({cls: node.lineno for cls in causes if cls not in output.causes})
 
 

@@ -51,6 +51,7 @@ class Constructor:
         for name, spec in self.cls.fields.items():
             if spec.is_argument:
                 (by_keyword if spec.keyword_only else by_position).append(self._parameter(name, spec))
+        by_keyword += [line("name: str | None = None")] * self.cls.takes_name
         for argument in self.plan.constructor.sizes.arguments:
             is_example = self.plan.summary.is_by_example
             by_keyword.append(self._example(argument) if is_example else line(_size_parameter(argument)))
@@ -177,7 +178,11 @@ class Constructor:
             return None
         own = len(self.body) - len(base.body) if base and body else len(self.body)
         if body is None:
-            body = self._storing(list(self.cls.fields)) + self.body
+            body = (
+                self._storing(list(self.cls.fields))
+                + [line("self.name = name")] * self.cls.takes_name
+                + self.body
+            )
             if 0 < own < len(body) and any("" in each.above for each in self.body):
                 body[-own] = replace(body[-own], above=("", *body[-own].above))
         if self.comments:
@@ -193,6 +198,8 @@ class Constructor:
 
     def _on_top_of(self, base: Constructor) -> list[Statement] | None:
         """The body as a call of the base's constructor and what follows, if the base does just the first part."""
+        if self.cls.takes_name != base.cls.takes_name:
+            return None
         inherited, rest = syntax(base.body), self.body[len(base.body) :]
         if ast.dump(syntax(self.body[: len(base.body)])) != ast.dump(inherited) or not {*base._sizes} <= {
             *self._sizes
@@ -210,6 +217,7 @@ class Constructor:
         ):
             return None
         positional = [name for name in shared if name in base.cls.positional_fields]
+        shared += ["name"] * base.cls.takes_name
         named = [f"{name}={name}" for name in (*shared, *base._sizes, "rngs") if name not in positional]
         own = self._storing([name for name in self.cls.fields if name not in base.cls.fields])
         first = self.lower.line(call("super().__init__", *positional, *named))

@@ -187,7 +187,9 @@ class MethodEditor:
                     and node.attr in MODULE_API - {"sow", "perturb"}
                     and node not in late
                 ):
-                    if not any(node.attr in cls.fields for cls in self.classes):
+                    if not any(
+                        node.attr in (*cls.fields, *["name"] * cls.takes_name) for cls in self.classes
+                    ):
                         raise Unsupported(
                             "module-api",
                             f"it uses `self.{node.attr}` where it could not be translated",

@@ -32,6 +32,8 @@ def unwrap(node: ast.expr, summary: Summary, output: FileOutput) -> bool:
     required = {size.name for size in summary.sizes if not size.is_optional}
     if sizes is None or "rngs" not in options or summary.module_fields or summary.factories or summary.layer:
         return False
+    if summary.cls.takes_name and "needs_path" in options:
+        return False  # it gets its name from the wrapper
     if jitted_call(summary.cls) is not None:
         return False  # only the adapter gives it the keys that `nn.jit` did
     if not (

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from nnx_codemod.interpret.trace.sites import Site, has_closed_name, has_weights, name_code
+from nnx_codemod.interpret.trace.sites import Layer, Site, has_closed_name, has_weights, name_code
 from nnx_codemod.interpret.trace.trace import ClassTrace
 from nnx_codemod.symbolic.availability import is_call_time
 from nnx_codemod.symbolic.facts import decide, facts_of
 from nnx_codemod.symbolic.program import Carry
-from nnx_codemod.symbolic.symbols import Op, Sym, Text, Var, expanded, unalias
+from nnx_codemod.symbolic.symbols import NONE, Const, Op, Sym, Text, Var, expanded, unalias
+from nnx_codemod.symbolic.values import members, options
 
 _LIFT_PREFIXES = {
     "scan": "Scan",
@@ -40,6 +41,33 @@ def with_name(trace: ClassTrace, site: Site, code: Sym) -> Sym:
         if name and not has_closed_name(site)
         else code
     )
+
+
+def full_name(trace: ClassTrace, site: Site) -> Sym | None:
+    """What Linen gave the layer as `self.name`, where no count has to be kept to know it."""
+    if site.given.name or site.target.lifts or site.target.factory:
+        return None if site.target.lifts else name_code(site)
+    if site.at.in_setup:
+        holders = [
+            key
+            for key, value in trace.stored.items()
+            if any(getattr(part, "site", None) is site for part in members(value))
+        ]
+        is_alone = len(holders) == 1 and all(
+            isinstance(o, Layer) or o == NONE for o in options(trace.stored[holders[0]])
+        )
+        return Const(holders[0].removeprefix("self.")) if is_alone and not site.usage.holder else None
+    alike = [
+        other
+        for other in trace.sites
+        if other.kind == "layer"
+        and not (other.same_as or other.given.name or other.at.in_setup or other.at.is_dead)
+        if _may_be_alike(site, other)
+    ]
+    earlier = alike[: alike.index(site)]
+    if any(prefix(s) == "*" or s.at.levels or not set(s.at.guards) <= set(site.at.guards) for s in earlier):
+        return None
+    return None if site.at.levels else Const(f"{prefix(site)}_{len(earlier)}")
 
 
 def at_start(trace: ClassTrace, size: Sym) -> Sym:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 
-from nnx_codemod.design.layers import call_edits, lifting, precision
+from nnx_codemod.design.layers import call_edits, lifting, linen_order, precision
 from nnx_codemod.design.layers.factory_code import must_be_unset, native_factory
 from nnx_codemod.design.layers.initializers import unboxed
+from nnx_codemod.design.layers.wrapped_code import position_read_by
 from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.interpret.trace.declarations import is_size_field, may_use_linen
 from nnx_codemod.interpret.trace.dependencies import Dependencies
@@ -265,6 +266,12 @@ def _child(trace: ClassTrace, site: Site, uses: list[Use], dependencies: Depende
         if name not in arguments or name in moved or name in shared:
             break
         positional.append(arguments.pop(name))
+    if any(variant.cls.takes_name for variant in variants):
+        name_given = linen_order.full_name(trace, site) if all(v.cls.takes_name for v in variants) else None
+        if name_given:
+            arguments["name"] = name_given
+        elif len(variants) > 1 or position_read_by(site):
+            site.wrap("reads-own-path", "it reads its `name`, which only Linen can work out here")
     sizes = {name: size for name, size in site.decision.sizes.items() if name != LENGTH}
     callee = (
         definition_of(site.target.plain_callee or NONE) if site.target.factory else _class_code(site, child)

@@ -41,7 +41,7 @@ def wrapped_layer(trace: ClassTrace, site: Site, dependencies: Dependencies) -> 
     module = _linen_construction(trace, site, dependencies)
     wrapper = Library(f"{WRAPPER.name}.of") if site.target.may_be_no_module else WRAPPER
     site.decision.settings = {}
-    if _position_read_by(site) not in ("", "name" * bool(site.given.name)):
+    if position_read_by(site) not in ("", "name" * bool(site.given.name)):
         return call(wrapper, module, rngs=RNGS, needs_path=TRUE)
     if (
         site.target.summary
@@ -90,7 +90,7 @@ def _linen_construction(trace: ClassTrace, site: Site, dependencies: Dependencie
             name: replaced.get(id(given), given) for name, given in site.given.arguments.keywords.items()
         },
     )
-    asked = _position_read_by(site)
+    asked = position_read_by(site)
     if asked == "name" and site.given.name:
         arguments = arguments.followed_by(Arguments((), {"name": site.given.name}))
     elif asked == "parent" or (asked and site.decision.is_absorbed):
@@ -111,7 +111,7 @@ def _linen_construction(trace: ClassTrace, site: Site, dependencies: Dependencie
     return code
 
 
-def _position_read_by(site: Site) -> str:
+def position_read_by(site: Site) -> str:
     """The attribute by which a Linen child asks where it is in the model, if any."""
     nodes: list[ast.AST] = [cls.node for cls in (site.target.child.mro if site.target.child else ())]
     for node in nodes:

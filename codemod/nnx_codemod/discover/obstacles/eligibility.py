@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import itertools
 
-from nnx_codemod.discover.classes import SETUP_METHODS, ModuleClass
+from nnx_codemod.discover.classes import SETUP_METHODS, Classes, ModuleClass
+from nnx_codemod.discover.flows import Flows
 from nnx_codemod.discover.layer_subclasses import base_rule
 from nnx_codemod.discover.lifted_methods import is_lifted_call, jitted, rematerialised, scanned
-from nnx_codemod.discover.registries import registration
+from nnx_codemod.discover.registries import is_plain_subclass_hook, only_documents, registration
 from nnx_codemod.project.file import File
 from nnx_codemod.project.index import Definition
 from nnx_codemod.project.linen_names import MODULE_API, NNX_MODULE_API, linen_name
@@ -86,7 +87,9 @@ def _check_module(cls: ModuleClass) -> None:
         if keyword.arg != "kw_only" and not ast.unparse(keyword.value).endswith("ABCMeta"):
             raise Unsupported("changed-from-outside", f"it is made with `{keyword.arg}=`", node, file)
     for decorator, name in zip(node.decorator_list, cls.decorators(node)):
-        if name not in _HARMLESS_CLASS_DECORATORS and not registration(cls):
+        if name not in _HARMLESS_CLASS_DECORATORS and not (
+            registration(cls) or only_documents(decorator, cls)
+        ):
             message = f"its decorator {quoted(decorator)} may rely on Linen's dataclass"
             raise Unsupported("changed-from-outside", message, decorator, file)
     if node.body[0].lineno == node.lineno and not isinstance(node.body[0], ast.Pass | ast.Expr):
@@ -107,15 +110,29 @@ def _check_module(cls: ModuleClass) -> None:
         is_function = isinstance(
             getattr(cls.index.resolve(value, file), "node", value), ast.FunctionDef | ast.Lambda
         )
-        if name.startswith("__") and name.endswith("call__") or name in NNX_MODULE_API or is_function:
+        if (
+            name.startswith("__")
+            and name.endswith("call__")
+            or name in NNX_MODULE_API
+            or (is_function and not _is_plain_method(cls, value))
+        ):
             raise Unsupported(
                 "unusual-code", f"its method `{name}` is assigned rather than defined", value, file
             )
 
 
+def _is_plain_method(cls: ModuleClass, value: ast.expr) -> bool:
+    """Whether it is a lambda that needs no more of the module than its fields."""
+    if not isinstance(value, ast.Lambda) or not value.args.args:
+        return False
+    return cls.only_reads(value, value.args.args[0].arg, cls.file) and not Flows(
+        Classes(cls.index)
+    ).builds_layers(value, cls.file)
+
+
 def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
     file, decorators = cls.file, cls.decorators(method)
-    if method.name == "param" and base_rule(cls):
+    if (method.name == "param" and base_rule(cls)) or is_plain_subclass_hook(method, cls):
         return
     if method.name.startswith("__") and method.name.endswith("__") and method.name not in _KEPT_HOOKS:
         message = f"it defines `{method.name}`, which Flax or the adapter would not run as it is"
@@ -145,9 +162,7 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
         return
     receiver = next((arg.arg for arg in (*method.args.posonlyargs, *method.args.args)), "")
     if receiver != "self" and (
-        not receiver
-        or cls.is_compact(method)
-        or any(getattr(n, "id", "") == receiver for n in descendants(method))
+        not receiver or cls.is_compact(method) or not cls.only_reads(method, receiver, file)
     ):
         raise Unsupported(
             "unusual-code", f"the first parameter of `{method.name}` is not `self`", method, file
@@ -165,18 +180,41 @@ def _check_method(cls: ModuleClass, method: ast.FunctionDef) -> None:
 
 
 def _mentions_linen(cls: ModuleClass, decorator: Definition) -> bool:
+    file, given = decorator.file, _may_hold_the_module(decorator.node)
     for node in descendants(decorator.node):
         if isinstance(node, ast.Attribute) and node.attr in MODULE_API - {"name", "path", "copy", "parent"}:
             return True
-        name = (
-            cls.index.external_name(node, decorator.file)
-            if isinstance(node, ast.Name | ast.Attribute)
-            else ""
-        )
+        name = cls.index.external_name(node, file) if isinstance(node, ast.Name | ast.Attribute) else ""
         # To JAX's tree functions a Linen module is a leaf, while they would look inside an NNX one.
-        if linen_name(name) or name.startswith("jax.tree"):
+        match file.parent(node) if name.startswith("jax.tree") else None:
+            case None | ast.Attribute():
+                is_walked = False
+            case ast.Call(func=callee) as call if callee is node:
+                is_walked = not given.isdisjoint(_names(call))
+            case _:
+                is_walked = True
+        if linen_name(name) or is_walked:
             return True
     return False
+
+
+def _names(root: ast.AST) -> set[str]:
+    return {node.id for node in descendants(root) if isinstance(node, ast.Name)}
+
+
+def _may_hold_the_module(decorator: ast.FunctionDef | ast.ClassDef) -> set[str]:
+    """A decorator's variables, other than those that only ever hold what the method returned."""
+    parts = list(descendants(decorator))
+    functions = {arg.arg for arg in decorator.args.args} if isinstance(decorator, ast.FunctionDef) else set()
+    results = {
+        node.targets[0]
+        for node in parts
+        if isinstance(node, ast.Assign) and getattr(getattr(node.value, "func", None), "id", "") in functions
+    }
+    stored = (node for node in parts if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    return {node.id for node in stored if node not in results} | {
+        node.arg for node in parts if isinstance(node, ast.arg)
+    }
 
 
 def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
@@ -204,7 +242,27 @@ def _is_contained(cls: ModuleClass, name: ast.Name, file: File) -> bool:
             or _only_uses_fields_and_parameters(cls, parent, name)
             or (callee in _TAKE_SELF and not is_cloned)
         )
+    if isinstance(parent, ast.Tuple) and isinstance(file.parent(parent), ast.Return):
+        return _is_for_outside_callers(cls, file.scope_of(name).node)
     return isinstance(parent, ast.Delete | ast.FormattedValue)
+
+
+def _is_for_outside_callers(cls: ModuleClass, method: ast.AST) -> bool:
+    """Whether it is a method that needs no scope, and that no module calls on itself."""
+    if not isinstance(method, ast.FunctionDef) or method not in cls.node.body or method.name.startswith("__"):
+        return False
+    uses = (
+        cls.file.parent(node) for node in descendants(method) if getattr(node, "id", "") in ("self", "super")
+    )
+    callers = (
+        file.mentions.get(method.name, ())
+        for file in cls.index.files(cls.index.paths_with(method.name.encode()))
+    )
+    return (
+        not cls.is_compact(method)
+        and all(isinstance(use, ast.Tuple) or getattr(use, "attr", "") in cls.fields for use in uses)
+        and all(ast.unparse(node) != f"self.{method.name}" for nodes in callers for node in nodes)
+    )
 
 
 def _only_uses_fields_and_parameters(cls: ModuleClass, call: ast.Call, argument: ast.Name) -> bool:

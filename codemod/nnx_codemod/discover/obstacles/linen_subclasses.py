@@ -18,7 +18,7 @@ def release_bases(classes: Classes) -> None:
     ]
     for cls in subclasses:
         bases = [base for base in cls.lineage if not base.is_interface and _is_eligible(base)]
-        if bases and _only_calls_children(cls, bases):
+        if bases and not cls.method("__init_subclass__") and _only_calls_children(cls, bases):
             classes.release(cls, bases)
 
 

@@ -33,7 +33,7 @@ def unsafe_uses(flows: Flows) -> dict[ModuleClass, Reason]:
     classes = flows.classes
     release_bases(classes)
     reflection = Reflection(classes)
-    classes.look_ups = reflection.look_ups
+    classes.look_ups, classes.listings = reflection.look_ups, reflection.listings
     found: dict[ModuleClass, Reason] = {}
     for cls, why in (
         *_patched(classes),
@@ -111,7 +111,7 @@ def _patched(classes: Classes) -> Found:
                         and user.func is attribute
                     )
                 )
-                if not isinstance(attribute.ctx, ast.Load) or is_borrowed:
+                if is_borrowed or not (isinstance(attribute.ctx, ast.Load) or attribute.attr == "__doc__"):
                     verb = "is borrowed by another class" if is_borrowed else "is assigned from outside"
                     yield cls, reason("changed-from-outside", f"{quoted(attribute)} {verb}", node, file)
 

@@ -1,7 +1,7 @@
 """Code that reaches classes without naming them.
 
-A look-up of one name gets the adapter. Code that lists a namespace or is made from a string would see the NNX
-classes, so those that it can reach stay Linen.
+A look-up of one name gets the adapter, and a listing a namespace of adapters. Other code, such as that made from a
+string, would see the NNX classes, so those that it can reach stay Linen.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from nnx_codemod.project.outcomes import Reason
 from nnx_codemod.project.problems import quoted, reason
 
 _USES_JAX = re.compile(rb"(?m)^(import|from) (jax|flax|optax)\b")
+NAMESPACE = "nnx_runtime.NNXToLinen.namespace"
 _OTHER_FRAMEWORKS = ("torch", "tensorflow")
 _IMPORT_BY_NAME = ("importlib.import_module", "importlib.__import__", "__import__")
 _LOCATE = ("pydoc.locate", "pkgutil.resolve_name")
@@ -72,6 +73,8 @@ class Reflection:
         self._pending: list[tuple[Spot, _Reach]] = []
         #: Expressions that need the adapter, each with the classes that it may give.
         self.look_ups: dict[tuple[ast.expr, File], set[ModuleClass]] = defaultdict(set)
+        #: The same for namespaces that are listed.
+        self.listings: dict[tuple[ast.expr, File], set[ModuleClass]] = defaultdict(set)
         self.held_back: dict[ModuleClass, Reason] = {}
         for file in self._index.files(self._candidates()):
             self._start_in(file)
@@ -231,7 +234,7 @@ class Reflection:
                 function, maker = self._function(user.func, file)
                 if function == "vars":
                     self._follow(user, file, as_dict)
-                elif function == "importlib.reload":
+                elif function in ("importlib.reload", NAMESPACE):
                     self._follow(user, file, reach)
                 elif function in ("getattr", "inspect.getattr_static") and node in args[:1] and args[1:]:
                     self._look_up(user, file, reach, self._names.string(args[1], file))
@@ -242,7 +245,8 @@ class Reflection:
                 elif function in _LIST_MEMBERS:
                     tests = [*args[1:], *(keyword.value for keyword in user.keywords)]
                     if not any(_NEVER_CLASSES.fullmatch(self._index.external_name(t, file)) for t in tests):
-                        self._list(user, file, reach)
+                        is_module = all(scope.parent is None for scope in reach.scopes)
+                        self._list(user, file, reach, namespace=node if is_module else None)
                     self._follow(user, file, self._inner(reach, HOLE), ITEM)
                 elif function == "operator.attrgetter" and maker and len(maker.args) == 1:
                     self._look_up(user, file, reach, HOLE, deep=True)
@@ -267,7 +271,7 @@ class Reflection:
             case ast.Attribute(attr="get" | "pop" | "setdefault" | "__getitem__"):
                 self._look_up_by_method(user, file, reach)
             case ast.Attribute(attr="items" | "values"):
-                self._list(file.parent(user) or user, file, reach)
+                self._list(file.parent(user) or user, file, reach, namespace=node)
                 self._follow(user, file, self._inner(reach, HOLE), RESULT + ITEM)
             case ast.Attribute(attr="copy"):
                 self._follow(user, file, reach, RESULT)
@@ -281,7 +285,13 @@ class Reflection:
                 function, maker = self._function(callee, file)
                 if function in ("eval", "exec"):
                     self._run_code(user, file, reach)
-                elif function in ("dict", "copy.copy", "collections.ChainMap", "types.MappingProxyType"):
+                elif function in (
+                    NAMESPACE,
+                    "dict",
+                    "copy.copy",
+                    "collections.ChainMap",
+                    "types.MappingProxyType",
+                ):
                     self._follow(user, file, reach)
                 elif function == "types.SimpleNamespace":
                     self._follow(user, file, _Reach(reach.scopes, is_guess=reach.is_guess))
@@ -314,10 +324,7 @@ class Reflection:
             return
         self.look_ups[node, file] |= found
         is_adapted = "NNXToLinen" in ast.unparse(getattr(outer[0], "func", node))
-        if not reach.is_guess and not is_adapted and any(cls.framework == "nnx" for cls in found):
-            self._hold(found, "may give either it or a class that was written for NNX", node, file)
-        elif _tests_origin(node, file):
-            self._hold(found, "is tested for where it was defined", node, file)
+        self._check_adapted(found, node, file, is_adapted=is_adapted or reach.is_guess)
         owners = (self._classes.get(each, file) for each in outer if isinstance(each, ast.ClassDef))
         if not (self._is_plain_getattr(node, file) and any(cls.framework for cls in owners)):
             self._hold(self._travel.users(node, file), "may give it a layer, by a computed name", node, file)
@@ -329,10 +336,35 @@ class Reflection:
                 return isinstance(self._index.resolve(owner, file), Package)
         return False
 
-    def _list(self, node: ast.AST, file: File, reach: _Reach, *, deep: bool = False) -> None:
-        if self._counts(node, file, reach):
-            found = self._names.classes_in(reach.scopes, deep=deep)
+    def _list(
+        self,
+        node: ast.AST,
+        file: File,
+        reach: _Reach,
+        *,
+        deep: bool = False,
+        namespace: ast.AST | None = None,
+    ) -> None:
+        """`namespace` is the expression that is listed, if a copy with adapters can take its place."""
+        found = self._names.classes_in(reach.scopes, deep=deep)
+        if not found or not self._counts(node, file, reach):
+            return
+        if not isinstance(namespace, ast.expr):
             self._hold(found, "finds it among the members of a namespace", node, file)
+            return
+        is_adapted = self._index.external_name(getattr(namespace, "func", namespace), file) == NAMESPACE
+        if not is_adapted:
+            self.listings[namespace, file] |= found
+        self._check_adapted(found, namespace, file, is_adapted=is_adapted)
+        self._hold(self._travel.users(node, file), "may give it a layer, by a computed name", node, file)
+
+    def _check_adapted(
+        self, found: set[ModuleClass], node: ast.expr, file: File, *, is_adapted: bool
+    ) -> None:
+        if not is_adapted and any(cls.framework == "nnx" for cls in found):
+            self._hold(found, "may give either it or a class that was written for NNX", node, file)
+        elif _tests_origin(node, file):
+            self._hold(found, "is tested for where it was defined", node, file)
 
     def _hold(self, found: Iterable[ModuleClass], what: str, node: ast.AST, file: File) -> None:
         for cls in found:

@@ -23,7 +23,7 @@ from nnx_codemod.interpret.trace.frames import (
     Transformed,
     as_linen_arguments,
 )
-from nnx_codemod.interpret.trace.sites import Layer, Location, Site
+from nnx_codemod.interpret.trace.sites import Layer, Location, Site, name_code
 from nnx_codemod.interpret.trace.summary import FLAG, Factory
 from nnx_codemod.project.linen_names import linen_name
 from nnx_codemod.rules.layers import LAYERS
@@ -32,6 +32,7 @@ from nnx_codemod.symbolic.facts import decide, given_facts
 from nnx_codemod.symbolic.program import Assign
 from nnx_codemod.symbolic.symbols import (
     NONE,
+    SELF,
     Axis,
     Field,
     Op,
@@ -43,6 +44,7 @@ from nnx_codemod.symbolic.symbols import (
     constant,
     definition_of,
     negated,
+    text,
 )
 from nnx_codemod.symbolic.values import Opaque, Outside, Seq, as_size, code_of, holds, members
 
@@ -224,7 +226,7 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
     """Decide what can already be decided about wrapping."""
     if site.given.name and ((code := code_of(site.given.name.value)) is None or is_call_time(code)):
         m.refuse("call-time-name", "a layer's name depends on the call", site.at.node)
-    if site.given.name and _may_be_none(m, site.given.name.value):
+    if site.given.name and (name_code(site) == text(SELF, ".name") or _may_be_none(m, site.given.name.value)):
         m.refuse("automatic-names", "a layer's name may be `None`, and then Linen numbers it", site.at.node)
     if site.target.factory and not (site.target.rule or site.target.child):
         site.wrap("factory", "which class it builds is not known")

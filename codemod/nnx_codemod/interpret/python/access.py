@@ -137,15 +137,21 @@ def own_attribute(m: Machine, owner: Self, name: str, node: ast.expr) -> Value:
     if owner.after and (name in ("setup", "__post_init__") or cls.linen_layer):
         return Method(owner, name)  # that of Flax's class
     if constant := cls.constant(name):
-        value = names.outside_methods(m, constant[0], constant[1].file)
+        is_method = isinstance(constant[0], ast.Lambda)
+        value = Opaque() if is_method else names.outside_methods(m, constant[0], constant[1].file)
         return with_code(Opaque() if isinstance(value, Sym) else value, text(SELF, f".{name}"))
-    if name == "__class__":
-        return text(SELF, ".__class__")
+    if name == "__class__" or (name == "name" and cls.takes_name and not _is_in_post_init(m)):
+        return text(SELF, f".{name}")
     if name in module_api.TRANSLATED and cls.framework == "linen":
         return module_api.method_as_value(m, name, node)
     if name in MODULE_API and cls.framework == "linen":
         m.refuse("module-api", f"it uses `self.{name}` in a way that NNX has no counterpart for", node)
     return Impossible() if m.in_setup else Opaque()
+
+
+def _is_in_post_init(m: Machine) -> bool:
+    """Linen has not yet given a module its automatic name there."""
+    return any(getattr(frame.node, "name", "") == "__post_init__" for frame in m.at.frame.chain())
 
 
 def _is_respelt(m: Machine, name: str) -> bool:

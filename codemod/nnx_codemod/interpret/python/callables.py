@@ -7,6 +7,7 @@ import re
 
 from nnx_codemod.discover.effects import PLAIN_LIBRARIES, variable_name
 from nnx_codemod.discover.flows import UNKNOWN, Flow, Held
+from nnx_codemod.discover.libraries import Kind
 from nnx_codemod.interpret.linen import construction, dry_run
 from nnx_codemod.interpret.machine import FoundFactory, Machine
 from nnx_codemod.interpret.python.functions import is_wrapped
@@ -64,13 +65,12 @@ def flow_of(m: Machine, node: ast.expr | None) -> Flow:
 
 def note_result(m: Machine, node: ast.Call, function: Value, code: Sym) -> None:
     """Remember a build-time call that the interpreter cannot see into, in case its result is used as a module."""
-    is_foreign = isinstance(function, Outside) and function.name.partition(".")[0] not in PLAIN_LIBRARIES
-    if isinstance(function, Outside) and ("." not in function.name or not is_foreign):
+    if isinstance(function, Outside) and not is_foreign(m, function.name):
         return
     flow = flow_of(m, node)
     if (
         UNKNOWN in flow
-        or is_foreign
+        or isinstance(function, Outside)
         or not flow
         or any(held.kind == "instance" or held.name == "flax.linen.*()" for held in flow)
     ):
@@ -272,9 +272,14 @@ def call_unknown_method(m: Machine, owner: Sym, name: str, arguments: Arguments,
 
 
 def call_foreign(m: Machine, function: Outside, arguments: Arguments, node: ast.Call) -> Value:
-    """A library that the tool does not know may well hold Linen modules."""
-    last = function.name.rpartition(".")[2]
-    if node in m.layer_makers or (last[:1].isupper() and "name" in arguments.keywords):
+    """A library that is not known to be plain may well hold Linen modules."""
+    top, last = function.name.partition(".")[0], function.name.rpartition(".")[2]
+    kind = m.context.catalog.libraries.kind(function.name)
+    if (
+        kind is Kind.LINEN_CLASS
+        or node in m.layer_makers
+        or (last[:1].isupper() and "name" in arguments.keywords)
+    ):
         return construction.construct(m, function, arguments, node, None)
     is_static = m.is_static(arguments.values)
     is_used = not isinstance(m.file.parent(node), ast.Expr)
@@ -284,8 +289,17 @@ def call_foreign(m: Machine, function: Outside, arguments: Arguments, node: ast.
         and is_used
         and isinstance(m.index.resolve(node.func, m.file), External)
     ):
-        m.refuse(
-            "foreign-code", f"`{function.name}` is outside the project, and may build Linen layers", node
+        why = (
+            f"the source of `{top}` was not found" if kind is Kind.NOT_INSTALLED else "its source uses Linen"
         )
+        code = "missing-package" if kind is Kind.NOT_INSTALLED else "foreign-code"
+        m.refuse(code, f"`{function.name}` may build Linen layers: {why}", node)
     m.escape(Seq(tuple(arguments.values)))
     return Opaque()
+
+
+def is_foreign(m: Machine, name: str) -> bool:
+    """Whether a name outside the project may stand for Linen code."""
+    if "." not in name or name.partition(".")[0] in PLAIN_LIBRARIES:
+        return False
+    return m.context.catalog.libraries.kind(name) is not Kind.PLAIN

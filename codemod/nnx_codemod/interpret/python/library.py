@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 
-from nnx_codemod.discover.effects import PLAIN_LIBRARIES
 from nnx_codemod.interpret.lifts import control_flow, gradients, lifted_classes, lifted_functions
 from nnx_codemod.interpret.lifts.raw_transforms import call_mapped, differentiate
 from nnx_codemod.interpret.linen import construction, nnx_code
@@ -88,7 +87,7 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         return lifted_functions.lift_function(m, lift) if short and is_function else lift
     if (rule := arrays.function_rule(name)) and (result := rule(array_call(m, arguments, node))) is not None:
         return result
-    if name.partition(".")[0] not in PLAIN_LIBRARIES and "." in name:
+    if callables.is_foreign(m, name):
         return callables.call_foreign(m, function, arguments, node)
     if name in ("jax.grad", "jax.value_and_grad") and values:
         return differentiate(m, name, values[0], node, lambda: follow_callbacks(m, arguments, node))
