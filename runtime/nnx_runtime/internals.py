@@ -82,7 +82,18 @@ def look_alike(cls: Any, namespace: dict[str, Any]) -> type:
     """A subclass of an NNX module or variable class that goes by the same name."""
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     options = {"pytree": cls._pytree__is_pytree} if issubclass(cls, nnx.Pytree) else {}
-    return type(cls)(cls.__name__, (cls,), {**names, **namespace}, **options)
+    with _without_subclass_hook(cls):
+        return type(cls)(cls.__name__, (cls,), {**names, **namespace}, **options)
+
+
+def _without_subclass_hook(cls: Any) -> contextlib.AbstractContextManager[Any]:
+    """The user's `__init_subclass__` is meant for the user's subclasses. Python has no way to skip it."""
+    flax_hook = inspect.getattr_static(nnx.Module, "__init_subclass__")
+    if not issubclass(cls, nnx.Module) or inspect.getattr_static(cls, "__init_subclass__") is flax_hook:
+        return contextlib.nullcontext()
+    from unittest import mock  # slow to import, and seldom needed
+
+    return mock.patch.object(cls, "__init_subclass__", flax_hook)
 
 
 @contextlib.contextmanager

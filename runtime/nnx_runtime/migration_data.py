@@ -41,6 +41,7 @@ class MigrationData:
     examples: tuple[str, ...] | None  # among the sizes; `None` unless the constructor makes a dry run
     state: Mapping[str, str]
     on_use: tuple[str, ...]
+    through_call: tuple[str, ...]
     setup: tuple[str, ...]
     flags: Mapping[str, str]
     aliases: Mapping[str, str]
@@ -143,6 +144,7 @@ def _read(cls: type) -> MigrationData:
         examples=examples,
         state=declared.get("linen_state", {}),
         on_use=tuple(declared.get("linen_on_use", ())),
+        through_call=tuple(getattr(cls, "linen_through_call", ())),
         setup=tuple(declared.get("linen_setup", ())),
         flags=declared.get("linen_flags", {}),
         aliases=declared.get("linen_fields", {}),

@@ -7,6 +7,9 @@ import pytest
 
 from nnx_codemod.design.edits.edits import sketch
 from nnx_codemod.interpret.trace.input_facts import describe
+from nnx_codemod.pipeline.convert import Options, convert
+from nnx_codemod.project.disk import DiskSources
+from nnx_codemod.report.blockers import root_blockers
 from tests.phases.project import Project, compact
 
 MLP = compact("x = nn.Dense(self.width)(x)\nreturn nn.Dense(1, name='head')(nn.relu(x))", "width: int")
@@ -83,3 +86,20 @@ def test_results_are_frozen(tmp_path):
     for result in (project.catalog, project.trace(), project.plan(), *project.edits()[0]):
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(result, dataclasses.fields(result)[0].name, None)
+
+
+def test_blockers_are_ranked_by_the_classes_that_they_hold_back(tmp_path):
+    classes = {
+        "Lone": "self.path",
+        "Leaf": "self.scope",
+        "Middle": "Leaf()(x), self.variables",
+        "Top": "Middle()(x)",
+        "Other": "Leaf()(x)",
+        "Above": "Other()(x)",
+    }
+    template = "class {}(nn.Module):\n    @nn.compact\n    def __call__(self, x):\n        return {}\n"
+    source = "\n".join(["import flax.linen as nn", *(template.format(*pair) for pair in classes.items())])
+    (tmp_path / "model.py").write_text(source)
+    reports = convert(DiskSources(tmp_path, root=tmp_path), Options()).classes
+    ranked = [sorted(each.name for each in blocker.classes) for blocker in root_blockers(reports)]
+    assert ranked == [["Leaf", "Other"], ["Middle", "Top"], ["Lone"]]

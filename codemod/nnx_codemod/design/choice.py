@@ -69,6 +69,7 @@ def _frozen(draft: Draft) -> ClassPlan:
     )
     methods = MethodPlan(
         entries=len(trace.results),
+        through_call=tuple(trace.calls.through_call),
         rewrites=trace.edits.rewrites,
         call_edits=draft.call_edits,
         take_self=trace.edits.take_self,
@@ -102,6 +103,7 @@ def _frozen(draft: Draft) -> ClassPlan:
         methods=methods,
         requests=Requests(frozenset(trace.fields.wanted_with_calls), frozenset(trace.inputs.short_of_axes)),
         notes=tuple(draft.notes),
+        why_no_example=draft.why_no_example,
     )
 
 
@@ -137,6 +139,8 @@ def _best(cls: ModuleClass, context: Context) -> Draft:
     ):
         example = _attempt(cls, context, by_example=True)
         is_as_good = _cost(example) < _cost(sized) or (_cost(example) == _cost(sized) and not is_proved)
+        if isinstance(example, Unsupported) and isinstance(sized, Draft):
+            sized.why_no_example = example.reason
         if isinstance(example, Draft) and is_as_good:
             known = plain.summary if isinstance(plain, Draft) else summarise_linen(cls, context)
             _take_results(example.summary, known)

@@ -33,6 +33,7 @@ class Draft:
     call_edits: dict[ast.Call, tuple[CallEdit, File]] = field(default_factory=dict)
     #: The default of each field and example input that has one.
     defaults: dict[str, Sym] = field(default_factory=dict)
+    why_no_example: Reason | None = None
 
     @property
     def cls(self) -> ModuleClass:

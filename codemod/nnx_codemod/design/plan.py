@@ -49,6 +49,8 @@ class MethodPlan:
 
     #: How many methods can be called from outside.
     entries: int
+    #: Those that the adapter runs itself, since only their calls of `self` give it examples.
+    through_call: Sequence[str]
     rewrites: Mapping[ast.AST, tuple[Sym, File]]
     call_edits: Mapping[ast.Call, tuple[CallEdit, File]]
     take_self: Mapping[ast.FunctionDef | ast.Lambda, File]
@@ -102,3 +104,5 @@ class ClassPlan:
     methods: MethodPlan
     requests: Requests
     notes: Sequence[Reason]
+    #: What ruled out building it by example, if that was tried.
+    why_no_example: Reason | None

@@ -20,7 +20,7 @@ from nnx_codemod.design.size_arguments import SizeArguments
 from nnx_codemod.design.summarise import summarise
 from nnx_codemod.interpret.trace.dependencies import Dependencies
 from nnx_codemod.interpret.trace.factories import Refused
-from nnx_codemod.interpret.trace.input_facts import describe, input_facts
+from nnx_codemod.interpret.trace.input_facts import describe, input_facts, source_of
 from nnx_codemod.interpret.trace.sites import Site, Use
 from nnx_codemod.interpret.trace.trace import STATE, ClassTrace
 from nnx_codemod.project.file import defaults
@@ -28,7 +28,7 @@ from nnx_codemod.project.problems import Unsupported
 from nnx_codemod.rules.layers.rule import NoNnxForm
 from nnx_codemod.rules.nnx_names import DATA
 from nnx_codemod.symbolic.program import Loop, Step, owners
-from nnx_codemod.symbolic.symbols import NONE, Sym, Value, call, needing, resolved
+from nnx_codemod.symbolic.symbols import NONE, Sym, Value, call, expanded, needing, resolved, rewrite
 from nnx_codemod.symbolic.values import Opaque, code_of
 
 
@@ -62,7 +62,10 @@ def split(trace: ClassTrace) -> Draft:
                     for s, u in [draft.sites[site][0], (sight, use)]
                     if name in u.sizes
                 ]
-                draft.sizes.also_from(*(linen_order.at_start(trace, size) for size in (first[0], first[-1])))
+                for pair in _same_facts(
+                    *(linen_order.at_start(trace, size) for size in (first[0], first[-1]))
+                ):
+                    draft.sizes.also_from(*pair)
     for known, other in trace.inputs.same_sizes:
         draft.sizes.also_from(known, other)
     draft.summary = as_layer(trace, summarise(draft))
@@ -70,6 +73,16 @@ def split(trace: ClassTrace) -> Draft:
     if trace.by_example:
         example_checks.check_values(draft)
     return draft
+
+
+def _same_facts(size: Sym, other: Sym) -> list[tuple[Sym, Sym]]:
+    """Where two methods compute a size by one formula: the facts about their inputs that stand in the same places."""
+    if source_of(size) and source_of(other):
+        return [(size, other)]
+    size, other = expanded(size), expanded(other)
+    pairs = dict(zip(input_facts(other), input_facts(size)))
+    is_alike = len(pairs) == 1 and rewrite(other, pairs.get) == size
+    return [(known, fact) for fact, known in pairs.items()] if is_alike else []
 
 
 def _read_defaults(draft: Draft) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.project.file import File
@@ -80,10 +81,14 @@ def is_plain_subclass_hook(method: ast.FunctionDef, cls: ModuleClass) -> bool:
     """Whether it is an `__init_subclass__` that does the same for an NNX class. It does not run for the adapter."""
     arguments = method.args
     takes_options = len(arguments.args) > 1 or arguments.kwonlyargs
-    return method.name == "__init_subclass__" and not takes_options and _only_uses_labels(method, cls.file)
+    return (
+        method.name == "__init_subclass__"
+        and not takes_options
+        and _only_uses_labels(method, cls.file, cls.own_constants)
+    )
 
 
-def _only_uses_labels(function: ast.FunctionDef, file: File) -> bool:
+def _only_uses_labels(function: ast.FunctionDef, file: File, constants: Iterable[str] = ()) -> bool:
     """Of the class that is its first argument."""
     if function.decorator_list or not function.args.args:
         return False
@@ -91,6 +96,6 @@ def _only_uses_labels(function: ast.FunctionDef, file: File) -> bool:
     return all(
         isinstance(user, ast.Return)
         or isinstance(user, ast.Attribute)
-        and user.attr in (_LABELS if isinstance(user.ctx, ast.Load) else ["__doc__"])
+        and user.attr in ((*_LABELS, *constants) if isinstance(user.ctx, ast.Load) else ["__doc__"])
         for user in users
     )

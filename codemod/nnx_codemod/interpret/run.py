@@ -16,7 +16,12 @@ from nnx_codemod.interpret.lifts.stacked_children import stack_given_layers, wra
 from nnx_codemod.interpret.linen import dry_run, probes
 from nnx_codemod.interpret.linen.frozen_fields import freeze_arguments
 from nnx_codemod.interpret.linen.loop_names import name_by_iteration
-from nnx_codemod.interpret.linen.outside_calls import check_entries, mark_unused
+from nnx_codemod.interpret.linen.outside_calls import (
+    calls_itself,
+    check_entries,
+    goes_through_call,
+    mark_unused,
+)
 from nnx_codemod.interpret.linen.properties import detach_properties
 from nnx_codemod.interpret.linen.shared_parameters import share_parameters
 from nnx_codemod.interpret.machine import FoundFactory, Machine, Unmodelled
@@ -156,6 +161,9 @@ def _run(m: Interpreter) -> Interpreter:
     after_setup = m.at.path
     for node, owner in _methods(m.cls):
         if node in m.calls.visited and not _is_entry_too(m, node, owner):
+            continue
+        if m.by_example and node not in m.calls.visited and goes_through_call(m.cls, node):
+            m.calls.through_call.extend([node.name] * calls_itself(m.cls, node))
             continue
         if m.by_example and node in m.calls.visited and node.name != "__call__":
             m.other_entries[node.name] = node

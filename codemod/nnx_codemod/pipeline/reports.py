@@ -29,6 +29,11 @@ def class_report(planner: Planner, cls: ModuleClass, family: list[ModuleClass]) 
             reasons=(result,),
         )
     reasons = tuple(sorted({site.why_wrapped for site in result.wrapped if site.why_wrapped}))
+    if obstacle := result.why_no_example:
+        addition = f"; and the class cannot be built by example, as {obstacle.message}"
+        reasons = tuple(
+            replace(r, message=r.message + addition) if r.code == "unknown-size" else r for r in reasons
+        )
     return replace(
         report,
         outcome=Outcome.MIXED if reasons else Outcome.NATIVE,

@@ -88,7 +88,12 @@ MODULE_API = frozenset(
 NNX_MODULE_API = frozenset("train eval sow perturb set_attributes iter_modules iter_children".split())
 
 #: The collections that have a variable type of their own in NNX.
-BUILT_IN_COLLECTIONS = {"batch_stats": "BatchStat", "cache": "Cache", "intermediates": "Intermediate"}
+BUILT_IN_COLLECTIONS = {
+    "params": "Param",
+    "batch_stats": "BatchStat",
+    "cache": "Cache",
+    "intermediates": "Intermediate",
+}
 
 #: The spellings of JAX's map over the leaves of pytrees.
 TREE_MAPS = frozenset({"jax.tree.map", "jax.tree_util.tree_map", "jax.tree_map"})

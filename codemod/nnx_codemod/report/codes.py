@@ -60,12 +60,12 @@ CODES: dict[str, Code] = {
     ),
     "reflection": Code(
         "Reaches attributes or classes by a computed name",
-        "The tool cannot tell which layer such a name means. Code that lists a namespace or subclasses, or runs a string, would find the NNX class.",
+        "The tool cannot tell which layer such a name means. Code that lists subclasses, tests where a class was defined, or runs a string, would find the NNX class.",
         "Keep the layers in a list or dict, and the classes in a dict.",
     ),
     "module-api": Code(
         "Uses a part of `nn.Module` that NNX lacks",
-        "`scope`, `name`, `path`, `parent`, `perturb`, whole variable trees and `apply` on a project's module have no exact counterpart.",
+        "`scope`, `path`, `parent`, `perturb`, whole variable trees and `apply` on a project's module have no exact counterpart.",
         "Pass in what is needed as a field or an argument, or port the class by hand.",
     ),
     "post-init": Code(
@@ -184,9 +184,9 @@ CODES: dict[str, Code] = {
         "Resolve the reason for wrapping the child.",
     ),
     "reads-own-path": Code(
-        "A wrapped child asks for its parent",
-        "Inside an NNX model it would have none.",
-        "Pass what it needs as a field.",
+        "A child asks where it is in the model",
+        "Inside an NNX model it has no parent, and no automatic name where that depends on a loop or a branch.",
+        "Give it an explicit `name`, or pass what it needs as a field.",
     ),
     "unusual-code": Code(
         "Code that the analysis does not follow",
@@ -215,8 +215,8 @@ CODES: dict[str, Code] = {
     ),
     "open-arguments": Code(
         "A layer is given unknown `*args` or `**kwargs`",
-        "Linen's and NNX's arguments differ, so they have to be seen to be translated.",
-        "Spell the arguments out.",
+        "Some of Linen's and NNX's arguments differ, so the keys have to be seen, and the values known at construction.",
+        'Pass the options that are set by keyword, as in `strides=options["strides"]`, or port the line by hand.',
     ),
     "factory": Code(
         "Which class a field builds is not known",
@@ -236,12 +236,12 @@ CODES: dict[str, Code] = {
     "never-called": Code(
         "No call shows a layer's input size",
         "The class builds the layer but is not seen to call it, so it is wrapped and gets weights only if it is ever called.",
-        "Delete the layer if it is unused.",
+        "If other code calls it, let that code build it. If nothing does, delete it.",
     ),
     "unknown-size": Code(
         "A size cannot be worked out",
         "Neither arithmetic nor `eval_shape` gives it, and a dry run cannot: the layer may be reached without `__call__`, or comes after code that cannot be repeated. A layer is then wrapped; a parameter keeps its class in Linen.",
-        "Count axes from the end (`axis=-1`), assert the rank, or make the size a field.",
+        "Resolve what the message gives for building by example, or make the size a field.",
     ),
     "factory-field": Code(
         "Note: a field builds NNX layers",

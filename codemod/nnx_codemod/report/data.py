@@ -8,6 +8,7 @@ from typing import Any
 
 from nnx_codemod.project.disk import Change
 from nnx_codemod.project.outcomes import ClassReport, FileError, Outcome, Reason
+from nnx_codemod.report.blockers import root_blockers
 from nnx_codemod.report.run import Place, Places, RunReport, code_of
 
 VERSION = 1
@@ -18,6 +19,10 @@ def render(run: RunReport) -> str:
         "version": VERSION,
         "base": str(run.places.base),
         "classes": [class_entry(run.places, report) for report in run.classes],
+        "blockers": [
+            {**reason_entry(run.places, reason), "classes": len(classes)}
+            for reason, classes in root_blockers(run.classes)
+        ],
         "summary": {outcome: sum(report.outcome is outcome for report in run.classes) for outcome in Outcome},
         **delivery_entries(run.places, run.changes, run.written, run.conversion.errors, run.diff),
     }

@@ -6,12 +6,23 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nnx_codemod.project.outcomes import Outcome
+from nnx_codemod.report.blockers import leading_blockers
 from nnx_codemod.report.escape import fence, markdown, markdown_code, markdown_table
 from nnx_codemod.report.run import RunReport, code_of, count, is_converted, tally
 
 
 def render(run: RunReport) -> str:
-    sections = (_overview, _changes, _new_arguments, _fallbacks, _assumptions, _verification, _errors, _diff)
+    sections = (
+        _overview,
+        _blockers,
+        _changes,
+        _new_arguments,
+        _fallbacks,
+        _assumptions,
+        _verification,
+        _errors,
+        _diff,
+    )
     return "\n\n".join(block for section in sections for block in section(run))
 
 
@@ -36,6 +47,16 @@ def _overview(run: RunReport) -> Iterator[str]:
             "Code that calls `init` or `apply` on them does so through `NNXToLinen`, "
             "with the same arguments and the same variable tree."
         )
+
+
+def _blockers(run: RunReport) -> Iterator[str]:
+    rows = [
+        [str(len(classes)), _where(run, reason.path, reason.line), markdown(reason.message)]
+        for reason, classes in leading_blockers(run.classes)
+    ]
+    if rows:
+        yield "## What holds back the most classes"
+        yield markdown_table(["Classes", "Where", "Why"], rows)
 
 
 def _changes(run: RunReport) -> Iterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import click
 
 from nnx_codemod.project.outcomes import ClassReport, Outcome
+from nnx_codemod.report.blockers import leading_blockers
 from nnx_codemod.report.escape import plain
 from nnx_codemod.report.run import RunReport, code_of, count, tally
 
@@ -14,7 +15,7 @@ _COLOURS = {Outcome.NATIVE: "green", Outcome.MIXED: "cyan", Outcome.WRAPPED: "ye
 
 
 def render(run: RunReport) -> str:
-    lines = [line for report in run.classes for line in _class_lines(run, report)]
+    lines = [*_blocker_lines(run), *(line for report in run.classes for line in _class_lines(run, report))]
     if lines:
         lines.append("")
     if run.verification:
@@ -46,6 +47,15 @@ def summary(run: RunReport) -> str:
     if run.conversion.errors:
         sentences.append(f"{count(len(run.conversion.errors), 'file')} could not be read.")
     return " ".join(sentences)
+
+
+def _blocker_lines(run: RunReport) -> Iterator[str]:
+    if blockers := leading_blockers(run.classes):
+        yield click.style("What holds back the most classes", bold=True)
+        for reason, classes in blockers:
+            place = run.places.at(reason.path, reason.line)
+            yield plain(f"{len(classes):>7}  {place}: {reason.code}: {reason.message}")
+        yield ""
 
 
 def _class_lines(run: RunReport, report: ClassReport) -> Iterator[str]:

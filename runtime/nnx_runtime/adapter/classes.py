@@ -233,7 +233,8 @@ def _members(cls: type, inherited: list[type]) -> dict[str, Any]:
 
 
 def _run(adapter: Any, name: str, member: Any, args: tuple, kwargs: dict) -> Any:
-    if adapter.scope is not None and not internals.is_under_construction(adapter):
+    needs_model = name not in migration_data(adapter.nnx_class).through_call
+    if needs_model and adapter.scope is not None and not internals.is_under_construction(adapter):
         try:
             return calls.call_method(adapter, name, member, args, kwargs)
         except UnknownSizesError:

@@ -10,6 +10,7 @@ from nnx_codemod.design.edits.dead_code import Survivors
 from nnx_codemod.design.edits.lowering import joined, listed
 from nnx_codemod.design.edits.output import Outputs
 from nnx_codemod.design.edits.slots import Slot, Slots, claim_name, is_inline, is_unconditional
+from nnx_codemod.design.layers.dry_calls import WITH_ATTRIBUTES
 from nnx_codemod.interpret.trace.frames import Frame, Function
 from nnx_codemod.interpret.trace.sites import Level, Site, Source
 from nnx_codemod.project.file import FUNCTIONS, File
@@ -46,15 +47,11 @@ class Lookups:
         self.used = [slot for slot in slots.all if not is_inline(slot.site)]
         for slot in self.used:
             site = slot.site
-            kept = [
-                node
-                for name in site.decision.call_fields
-                if site.why_wrapped and (node := site.given.fields[name].node)
-            ]
+            kept = [node for name in site.lookup_fields if (node := site.given.fields[name].node)]
             if (
                 len(
                     {
-                        (each.decision.call_fields if each.why_wrapped else (), each.decision.is_late)
+                        (each.lookup_fields, each.decision.is_late)
                         for _, each in slot.sites
                         if not each.at.is_dead
                     }
@@ -244,14 +241,11 @@ class Lookups:
         if site.decision.is_late:
             return
         code += site.given.reader * (site.kind == "param")
-        given = (
-            [(name, site.given.fields[name].node) for name in site.decision.call_fields]
-            if site.why_wrapped
-            else []
-        )
-        if given:
+        if given := [(name, site.given.fields[name].node) for name in site.lookup_fields]:
             passed = listed(joined(f"{name}=", Source(node)) for name, node in given if node)
-            edits.replace(site.at.anchor, joined(f"{code}.with_fields(", passed, ")"))
+            view = self.outputs[file].imports.spell(WITH_ATTRIBUTES.name) if not site.why_wrapped else ""
+            start = f"{view}({code}, " if view else f"{code}.with_fields("
+            edits.replace(site.at.anchor, joined(start, passed, ")"))
             return
         edits.replace(site.at.anchor, text(code))
         name, statement = _only_name(site), file.statement_of(site.at.anchor)
@@ -321,7 +315,7 @@ def _only_name(site: Site) -> str:
         and len(statement.targets) == 1
         and isinstance(target := statement.targets[0], ast.Name)
     ):
-        is_plain = site.kind == "layer" and not (site.why_wrapped and site.decision.call_fields)
+        is_plain = site.kind == "layer" and not site.lookup_fields
         return target.id if is_plain and len(file.scope_of(target).lookup(target.id)) == 1 else ""
     return ""
 

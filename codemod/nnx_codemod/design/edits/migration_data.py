@@ -306,6 +306,8 @@ class MigrationData:
         if plan.summary.is_by_example:
             examples = [string(argument.name) for argument in plan.constructor.sizes.arguments]
             lines.append(f"linen_examples = ({', '.join(examples)}{',' * (len(examples) == 1)})")
+        if outer := list(map(string, plan.methods.through_call)):
+            lines.append(f"linen_through_call = ({', '.join(outer)}{',' * (len(outer) == 1)})")
         classes = plan.flows.classes
         if plan.summary.module_fields or plan.calls_fields:
             if any(classes.watched_layers.values()) or any(classes.index.paths_with(b"intercept_methods")):

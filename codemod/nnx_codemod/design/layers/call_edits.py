@@ -82,6 +82,7 @@ def edit_for(site: Site, use: Use) -> CallEdit:
     added = tuple(
         (name, node)
         for name in real.decision.call_fields
+        if name not in real.lookup_fields
         if (node := site.passable[name].node) and use.method == "__call__"
     )
     if real.given.forwards_flag and use.method == "__call__":

@@ -24,7 +24,7 @@ from nnx_codemod.symbolic.symbols import (
 )
 from nnx_codemod.symbolic.values import as_size
 
-_WITH_ATTRIBUTES = Library("flax.nnx.with_attributes")
+WITH_ATTRIBUTES = Library("flax.nnx.with_attributes")
 #: What makes a copy of a module run as it did in Linen's `init`: no mapped axis is bound there, and no cache is filled.
 AS_IN_INIT: dict[str, dict[str, Sym]] = {
     "axis_name": {"only": Library("flax.nnx.BatchNorm"), "axis_name": NONE},
@@ -62,10 +62,14 @@ def dry_call(site: Site, use: Use) -> Sym:
     elif real.why_wrapped or not site.target.rule or site.changes_when_called or site.target.rule.holds:
         layer = call(Library("flax.nnx.clone"), layer)
     for name in sorted(init_settings(real)):
-        layer = call(_WITH_ATTRIBUTES, layer, **AS_IN_INIT[name], raise_if_not_found=FALSE)
+        layer = call(WITH_ATTRIBUTES, layer, **AS_IN_INIT[name], raise_if_not_found=FALSE)
     passed = {name: as_size(site.passable[name].value) for name in real.decision.call_fields}
-    if real.why_wrapped and passed:
-        layer, passed = call(text(layer, ".with_fields"), **passed), {}
+    if viewed := {name: passed.pop(name) for name in real.lookup_fields}:
+        layer = (
+            call(text(layer, ".with_fields"), **viewed)
+            if real.why_wrapped
+            else call(WITH_ATTRIBUTES, layer, **viewed)
+        )
     if use.method != "__call__":
         layer, passed = text(layer, f".{use.method}"), {}
     edit = call_edits.edit_for(site, use)

@@ -70,7 +70,8 @@ def _settings(lift: Transformed, name: str) -> dict[object, object]:
 
 def is_stacked(lift: Transformed) -> bool:
     """Whether each step has weights of its own."""
-    return _settings(lift, "variable_axes").get("params") is not None
+    axes = _option(lift, "variable_axes") or Map(())
+    return not isinstance(axes, Map) or axes.is_open or constant(axes.get("params") or NONE) != NONE
 
 
 def check_lifts(site: Site, uses: list[Use]) -> None:

@@ -13,6 +13,7 @@ from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.interpret.trace.declarations import is_size_field, may_use_linen
 from nnx_codemod.interpret.trace.dependencies import Dependencies
 from nnx_codemod.interpret.trace.frames import Argument
+from nnx_codemod.interpret.trace.input_facts import input_facts
 from nnx_codemod.interpret.trace.sites import LENGTH, ClassCode, Layer, Site, Use
 from nnx_codemod.interpret.trace.summary import FLAG, Summary
 from nnx_codemod.interpret.trace.trace import ClassTrace
@@ -28,13 +29,15 @@ from nnx_codemod.symbolic.symbols import (
     Library,
     Query,
     Sym,
+    Unknown,
     Value,
     call,
     constant,
     definition_of,
+    expanded,
     text,
 )
-from nnx_codemod.symbolic.values import as_size, code_of, members
+from nnx_codemod.symbolic.values import code_of, members
 
 
 def _code(value: Value, *, is_size: bool = False) -> Sym | None:
@@ -107,7 +110,9 @@ def _flax_layer(
         elif site.target.factory and name == FLAG and (site.given.forwards_flag or not rule.flag):
             raise NoNnxForm("its flag is given in two places")
         elif name == rule.flag and _moves_to_calls(site, rule, uses, given):
-            site.decision.call_fields = (name,) if is_given(given.value) else ()
+            site.decision.call_fields += (name,) if is_given(given.value) else ()
+        elif name == "dtype" and _follows_the_call(site, rule, code, dependencies):
+            site.decision.call_fields += (name,)
         elif rule.renamed.get(name) in site.decision.sizes:
             continue  # a cell is as wide as its carry
         elif why := _gap(trace, site, name, code, dependencies):
@@ -163,6 +168,29 @@ def _flax_layer(
     return _call(site, callee, positional, ordered, shared, rule.takes_rngs)
 
 
+def _follows_the_call(site: Site, rule: LayerRule, dtype: Sym | None, dependencies: Dependencies) -> bool:
+    """Whether the dtype comes from an array of the call, and the method can set it where it used to build the layer."""
+    is_reachable = not site.at.in_setup and site.usage.holder is None and "dtype" in site.given.in_reach
+    if (
+        not is_reachable
+        or site.target.lifts
+        or site.target.factory
+        or site.target.subclass
+        or site.given.partial
+    ):
+        return False
+    if (
+        rule.holds or rule.inputs[0] == "carry"
+    ):  # a cell makes its carry with the dtype that it was built with
+        return False
+    return (
+        dtype is None
+        or is_call_time(dtype)
+        or bool(dependencies.gap_of_option(dtype))
+        or any(input_facts(expanded(dtype)))
+    )
+
+
 def _is_plain_cell(cell: Value) -> bool:
     """Whether it is a class of the project that is the same at each step, under either kind of scan."""
     if not isinstance(cell, Layer) or cell.path or cell.site.why_wrapped or cell.site.target.lifts:
@@ -214,7 +242,7 @@ def _call(
         callee = site.given.partial.native.target
         keywords = {name: code for name, code in keywords.items() if shared.get(name) != code}
     named = [text(f"{name}=", code) for name, code in keywords.items()]
-    spread = [text("**", as_size(given.value)) for given in site.given.arguments.double_starred]
+    spread = [text("**", code_of(given.value) or Unknown()) for given in site.given.arguments.double_starred]
     return call(callee, *positional, *spread, *named, *[text("rngs=", RNGS)] * takes_rngs)
 
 

@@ -73,7 +73,7 @@ def choose_sizes(trace: ClassTrace, site: Site, uses: list[Use]) -> None:
             continue
         if not sightings:
             if name not in optional:
-                site.wrap("never-called", f"nothing here shows what `{name}` it needs")
+                _wrap_unseen(site, f"nothing here shows what `{name}` it needs")
             continue
         first = [s for s in sightings if s.use.entry == sightings[0].use.entry]
         is_partial = name in optional and len(first) < sum(use.entry == first[0].use.entry for use in uses)
@@ -88,9 +88,16 @@ def choose_sizes(trace: ClassTrace, site: Site, uses: list[Use]) -> None:
             )
             conditions += [condition, _inputs_given(trace, site, size)] if name != LENGTH else []
     if site.target.rule and site.target.rule.needs_sizes and not site.decision.sizes:
-        site.wrap("never-called", "no call of it shows the size of its input")
+        _wrap_unseen(site, "no call of it shows the size of its input")
     condition = all_of(*conditions)
     site.decision.condition = None if condition == TRUE else condition
+
+
+def _wrap_unseen(site: Site, why: str) -> None:
+    if site.usage.escaped:
+        site.wrap("unknown-size", f"it is called by other code, and {why}")
+    else:
+        site.wrap("never-called", why)
 
 
 def size_at_first_call(trace: ClassTrace, site: Site, use: Use, size: Sym) -> Sym:

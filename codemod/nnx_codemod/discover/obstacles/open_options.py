@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.discover.flows import Flows
 from nnx_codemod.discover.layer_subclasses import base_rule, linen_only_options
+from nnx_codemod.discover.option_keys import possible_keys
 from nnx_codemod.discover.travel import RESULT, Spot, Travel
-from nnx_codemod.project.file import Binding, File
 from nnx_codemod.project.outcomes import Reason
 from nnx_codemod.project.problems import quoted, reason
 
@@ -25,7 +25,7 @@ def given_open_options(flows: Flows) -> Iterator[tuple[ModuleClass, Reason]]:
             call = _construction(spot, flows)
             for argument in (*call.args, *call.keywords) if call else ():
                 if isinstance(argument, ast.keyword):
-                    keys = {argument.arg} if argument.arg else _keys(argument.value, spot.file, travel)
+                    keys = {argument.arg} if argument.arg else possible_keys(argument.value, spot.file, flows)
                 else:
                     keys = None if isinstance(argument, ast.Starred) else set()
                 if keys is None or keys & lacking:
@@ -45,39 +45,3 @@ def _construction(spot: Spot, flows: Flows) -> ast.Call | None:
     binder = "dataclasses.replace" if not spot.route else "functools.partial"
     is_bound = user.args[:1] == [spot.node] and flows.index.external_name(user.func, file) == binder
     return user if is_bound or (spot.route == RESULT and user.func is spot.node) else None
-
-
-def _keys(node: ast.expr, file: File, travel: Travel, depth: int = 0) -> set[str] | None:
-    """The keys that a mapping may have; `None` if that is any."""
-    named: list[str] = []
-    merged: list[tuple[ast.expr, File]] = []
-    match node:
-        case ast.Dict(keys=keys, values=values) if all(
-            k is None or isinstance(k, ast.Constant) for k in keys
-        ):
-            named = [str(key.value) for key in keys if isinstance(key, ast.Constant)]
-            merged = [(value, file) for key, value in zip(keys, values) if key is None]
-        case ast.Call(func=ast.Name(id="dict"), args=args, keywords=keywords):
-            named = [keyword.arg for keyword in keywords if keyword.arg]
-            merged = [(value, file) for value in (*args, *(k.value for k in keywords if not k.arg))]
-        case ast.IfExp(body=first, orelse=second) | ast.BinOp(op=ast.BitOr(), left=first, right=second):
-            merged = [(first, file), (second, file)]
-        case ast.Name() if isinstance(target := travel.index.resolve(node, file), Binding) and target.value:
-            assert isinstance(target.node, ast.Name)
-            for use in travel.stored(target.node, target.scope.file, ""):
-                match use.file.parent(use.node):
-                    case ast.Subscript(slice=ast.Constant(value=str(key))):
-                        named.append(key)
-                    case ast.keyword(arg=None):
-                        pass
-                    case _:
-                        return None
-            merged = [(target.value, target.scope.file)]
-        case _:
-            return None
-    found = set(named)
-    for value, home in merged:
-        if depth > 8 or (inner := _keys(value, home, travel, depth + 1)) is None:
-            return None
-        found |= inner
-    return found

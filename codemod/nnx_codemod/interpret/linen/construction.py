@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from nnx_codemod.discover.classes import ModuleClass
+from nnx_codemod.discover.option_keys import possible_keys
 from nnx_codemod.interpret.linen import dry_run
 from nnx_codemod.interpret.linen.zero_carries import number_after_spares
 from nnx_codemod.interpret.machine import Machine
@@ -242,7 +243,7 @@ def _judge(m: Machine, site: Site, target: Value) -> None:
             )
         )
         site.target.may_be_no_module = not is_flax
-    elif _takes_any_keywords(m, site):
+    elif _takes_any_keywords(m, site) or _takes_its_options(m, site):
         return
     elif site.given.arguments.is_open or any(key.startswith("#") for key in site.given.fields):
         site.wrap("open-arguments", "it is given `*args` or `**kwargs` whose content is not known")
@@ -263,6 +264,32 @@ def _takes_any_keywords(m: Machine, site: Site) -> bool:
         and (site.given.name is not None or not _may_hold_a_name(m, given.value))
         for given in arguments.double_starred
     )
+
+
+def _takes_its_options(m: Machine, site: Site) -> bool:
+    """Whether `**options` can go to one of Flax's layers as they are: each key that they may have means the same in NNX."""
+    rule, arguments, boxes = site.target.rule, site.given.arguments, m.flows.linen_values
+    if (
+        rule is None
+        or site.target.factory
+        or site.target.subclass
+        or arguments.starred
+        or not arguments.double_starred
+    ):
+        return False
+    if boxes.boxing_names or boxes.own_box_names or any(name.startswith("#") for name in site.given.fields):
+        return False
+    for given in arguments.double_starred:
+        keys = given.node and given.frame and possible_keys(given.node, given.frame.file, m.flows)
+        code = code_of(given.value)
+        if (
+            not isinstance(keys, set)
+            or not keys <= set(rule.same_options)
+            or code is None
+            or is_call_time(code)
+        ):
+            return False
+    return bool(rule.same_options)
 
 
 def _may_hold_a_name(m: Machine, mapping: Sym) -> bool:

@@ -122,7 +122,11 @@ def _call(m: Machine, site: Site, use: Use, arguments: Arguments, node: ast.Call
         return children.call_child(m, site, site.target.summary, use, arguments, node)
     if site.target.rule and site.target.rule.linen == "Sequential":
         return _sequential(m, site, arguments, node)
-    if site.target.rule and use.method in site.target.rule.methods and not site.given.arguments.is_open:
+    if (
+        site.target.rule
+        and use.method in site.target.rule.methods
+        and not (site.given.arguments.is_open and site.why_wrapped)
+    ):
         return _call_flax_layer(m, site, site.target.rule, use, arguments, node)
     if site.target.rule:
         site.wrap("layer-option", f"its method `{use.method}` is called")

@@ -232,10 +232,8 @@ def _variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
     given = arguments.bound(("col", "name", "init_fn"))
     collection = variable_access.constant_string(m, given.get("col"), "variable's collection", node)
     keywords = {key: a for key, a in arguments.keywords.items() if key not in ("col", "name", "init_fn")}
-    if "init_fn" not in given or "unbox" in keywords or collection == "params":
-        m.refuse(
-            "module-api", "it uses `self.variable` without an initializer, for a box or for a parameter", node
-        )
+    if "init_fn" not in given or "unbox" in keywords:
+        m.refuse("module-api", "it uses `self.variable` without an initializer, or for a box", node)
     rest = Arguments(arguments.positional[3:], keywords)
     code, content = _initial_value(m, given["init_fn"], rest, node, None)
     site = _declare(m, "variable", given["name"], node)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import re
 
+from nnx_codemod.discover.classes import ModuleClass
 from nnx_codemod.interpret.machine import Machine
 from nnx_codemod.interpret.trace.sites import Layer, Site, Use, Variable, Weight
 from nnx_codemod.project.file import FUNCTIONS, File
+from nnx_codemod.project.linen_names import stored_name
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.project.problems import Unsupported, reason
 from nnx_codemod.symbolic.values import Seq, holds
@@ -33,6 +35,38 @@ def check_entries(m: Machine, other_entries: dict[str, ast.FunctionDef]) -> None
     if outside:
         message = f"`{min(outside)}` may be used without `__call__`, and then there are no example inputs"
         raise Unsupported("unknown-size", message, cls.node, cls.file)
+
+
+def goes_through_call(cls: ModuleClass, method: ast.FunctionDef, seen: tuple[ast.AST, ...] = ()) -> bool:
+    """Whether a method needs only the fields and `self(...)`, so that the adapter can run it without examples."""
+    found = cls.method(method.name)
+    if found is None or method.name == "__call__" or method.decorator_list:
+        return False
+
+    callees = (node.func for node in descendants(method) if isinstance(node, ast.Call))
+    called = {getattr(part, "attr", "") for callee in callees for part in descendants(callee)}
+
+    def is_plain(use: ast.AST) -> bool:
+        match found[1].file.parent(use):
+            case ast.Call(func=callee):
+                return callee is use and ast.unparse(use) == "self"
+            case ast.Attribute(attr=name, ctx=ast.Load()) if other := cls.method(name):
+                return (
+                    name == "__call__"
+                    or other[0] in seen
+                    or goes_through_call(cls, other[0], (*seen, method))
+                )
+            case ast.Attribute(attr=name, ctx=ast.Load()):
+                return name in cls.fields and stored_name(name) == name and name not in called
+        return False
+
+    return all(is_plain(node) for node in descendants(method) if getattr(node, "id", "") in ("self", "super"))
+
+
+def calls_itself(cls: ModuleClass, method: ast.FunctionDef) -> bool:
+    """Whether it calls the module or one of its methods."""
+    callees = (ast.unparse(node.func) for node in descendants(method) if isinstance(node, ast.Call))
+    return any(callee == "self" or callee.startswith("self.") for callee in callees)
 
 
 def _is_reached_from_outside(m: Machine, name: str, *, is_method: bool) -> bool:

@@ -7,7 +7,7 @@ import ast
 from nnx_codemod.discover.effects import variable_name
 from nnx_codemod.interpret.machine import Machine
 from nnx_codemod.interpret.trace.frames import Function
-from nnx_codemod.interpret.trace.sites import Eager, InputDtype, Layer, Site, Weight
+from nnx_codemod.interpret.trace.sites import Eager, InputDtype, Layer, Site, Variable, Weight
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rules import arrays
 from nnx_codemod.rules.layers.rule import is_given
@@ -142,6 +142,8 @@ class _Probe:
             return self._static(value)
         if value is not None and holds(value, Layer):
             return self._layer(value)
+        if holds(m.lookup(variable_name(node) or "") or NONE, Variable):
+            raise _NotProbeable  # its reads have to be spelt differently
         if isinstance(value, Weight):
             return call(Library("jax.numpy.zeros"), as_size(Seq(value.shape)))
         if isinstance(node, ast.Name) or variable_name(node):

@@ -139,7 +139,10 @@ def _collection_of_type(m: Machine, node: ast.expr) -> str:
     ):
         return str(getattr(made.args[0], "value", ""))
     name = m.index.external_name(node, m.file)
-    return next((key for key, kind in BUILT_IN_COLLECTIONS.items() if name == f"flax.nnx.{kind}"), "")
+    return next(
+        (key for key, kind in BUILT_IN_COLLECTIONS.items() if name == f"flax.nnx.{kind}" != "flax.nnx.Param"),
+        "",
+    )
 
 
 def has_variable(m: Machine, arguments: Arguments, node: ast.Call) -> Value:

@@ -71,7 +71,7 @@ def attribute(m: Machine, node: ast.Attribute) -> Value:
         return text(code, ".at")
     if code is None or (code_of(value) is not None and (not m.in_setup or holds(owner, Layer, Weight))):
         return value
-    return value if holds(owner, Layer) else with_code(value, text(code, f".{node.attr}"))
+    return value if holds(owner, Layer, Variable) else with_code(value, text(code, f".{node.attr}"))
 
 
 def attribute_of(m: Machine, owner: Value, name: str, node: ast.Attribute | None = None) -> Value:

@@ -20,7 +20,7 @@ from nnx_codemod.interpret.trace.frames import (
     Transformed,
     written_call,
 )
-from nnx_codemod.interpret.trace.sites import Source
+from nnx_codemod.interpret.trace.sites import Layer, Source
 from nnx_codemod.project.linen_names import (
     LIFTED_CONTROL_FLOW,
     LIFTS,
@@ -38,6 +38,10 @@ from nnx_codemod.symbolic.values import Impossible, Missing, Opaque, Outside, Se
 _SAME_SHAPES = frozenset(
     {"jax.jit", "jax.checkpoint", "jax.remat", "jax.named_call", "flax.nnx.remat", "flax.nnx.custom_vjp"}
 )
+
+
+#: These run a function once on the arguments that they get, and give something else.
+_DERIVATIVES = frozenset(f"jax.{name}" for name in "grad value_and_grad jacfwd jacrev hessian".split())
 
 
 def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.Call) -> Value:
@@ -72,8 +76,18 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
         return gradients.call_vjp(m, arguments, node)
     if short == "custom_vjp":
         return gradients.define_custom_vjp(m, arguments, node)
+    if short == "partitioning.ScanIn" and len(values) == 1 and _is_axis_of_params(m, node):
+        m.rewrite(node, Source(node.args[0]))
+        return values[0]
     if short in SCOPE_BOUND or short.startswith("partitioning.") and "constraint" not in short:
         m.refuse("linen-transform", f"`nn.{short}` needs a Linen scope", node)
+    if (
+        name in _DERIVATIVES
+        and values
+        and isinstance(values[0], Layer)
+        and not values[0].site.changes_when_called
+    ):
+        return Transformed(name, values[0], {}, node)
     if values and (short in LIFTS or name in _SAME_SHAPES or name == "jax.vmap"):
         is_function = isinstance(values[0], Function)
         if short and not is_function and not sequences.holds_module_class(m, values[0]):
@@ -92,6 +106,19 @@ def call_library(m: Machine, function: Outside, arguments: Arguments, node: ast.
     if name in ("jax.grad", "jax.value_and_grad") and values:
         return differentiate(m, name, values[0], node, lambda: follow_callbacks(m, arguments, node))
     return follow_callbacks(m, arguments, node)
+
+
+def _is_axis_of_params(m: Machine, node: ast.expr) -> bool:
+    """Whether it only ever stands under the key `params`, which no step of a scan writes back."""
+    match user := m.file.parent(node):
+        case ast.IfExp(test=test) if test is not node:
+            return _is_axis_of_params(m, user)
+        case ast.Assign(targets=[ast.Name(id=name)]):
+            uses = m.file.scope_of(node).uses(name)
+            return all(_is_axis_of_params(m, use) for use in uses if isinstance(use.ctx, ast.Load))
+        case ast.Dict(keys=keys, values=values) if node in values:
+            return getattr(keys[values.index(node)], "value", None) == "params"
+    return False
 
 
 def _has_other_callees(m: Machine, node: ast.Call) -> bool:
@@ -114,6 +141,9 @@ def follow_callbacks(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
 def call_transformed(m: Machine, function: Transformed, arguments: Arguments, node: ast.Call) -> Value:
     if function.transform in _SAME_SHAPES:
         return m.apply(function.target, arguments, node)
+    if function.transform in _DERIVATIVES:
+        m.apply(function.target, arguments, node)
+        return Opaque()
     if function.transform.startswith("flax.nnx."):
         result = lifted_functions.read_back(m, function, arguments, node)
         return result or nnx_code.call_nnx_transform(m, function, arguments, node)

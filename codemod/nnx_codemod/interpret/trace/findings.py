@@ -96,6 +96,8 @@ class CallGraph:
         self.changes: dict[ast.AST, Changed] = {}
         #: Variables of `__init__` that a function reads after `__init__` has ended.
         self.captured: list[Var] = []
+        #: In a class that is built by example: methods that need only the fields and `self(...)`.
+        self.through_call: list[str] = []
 
 
 class VariableUses:

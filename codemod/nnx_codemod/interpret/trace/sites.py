@@ -247,6 +247,12 @@ class Site:
         return self.target.defaults | {name: argument.value for name, argument in self.given.fields.items()}
 
     @property
+    def lookup_fields(self) -> tuple[str, ...]:
+        """The call-time fields that are set on a view of the layer, where the method looks it up."""
+        fields = self.decision.call_fields
+        return fields if self.why_wrapped else tuple(f for f in fields if f == "dtype" and self.target.rule)
+
+    @property
     def held(self) -> list[Site]:
         """The layers that it is given."""
         parts = (part for value in self.values.values() for part in members(value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nnx_codemod.rules.layers.linear import LINEAR_OPTIONS
 from nnx_codemod.rules.layers.rule import LayerCall, LayerRule, words
 from nnx_codemod.rules.nnx_names import DATA
 from nnx_codemod.symbolic.geometry import spatial
@@ -69,6 +70,7 @@ def _rule(name: str, noun: str, fields: str, linen_only: str) -> LayerRule:
         words(fields),
         words("in_features out_features kernel_size"),
         sizes=_sizes,
+        same_options=LINEAR_OPTIONS,
         output=_output,
         renamed={"features": "out_features"},
         linen_only=words(linen_only),

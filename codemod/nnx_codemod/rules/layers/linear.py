@@ -23,6 +23,8 @@ from nnx_codemod.symbolic.symbols import (
 )
 from nnx_codemod.symbolic.values import Array, Seq, Shape, as_sequence, as_size, code_of
 
+LINEAR_OPTIONS = words("use_bias dtype param_dtype precision kernel_init bias_init")
+
 DENSE = LayerRule(
     "Dense",
     "flax.nnx.Linear",
@@ -31,6 +33,7 @@ DENSE = LayerRule(
         "features use_bias dtype param_dtype precision kernel_init bias_init promote_dtype dot_general dot_general_cls"
     ),
     words("in_features out_features"),
+    same_options=LINEAR_OPTIONS,
     sizes=lambda call: {"in_features": call.last()},
     output=lambda call: call.with_last(as_size(call.fields.get("features"))),
     renamed={"features": "out_features"},

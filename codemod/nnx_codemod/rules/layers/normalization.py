@@ -13,6 +13,7 @@ from nnx_codemod.symbolic.values import Seq, as_sequence
 #: A function that the codemod writes into the file; see `design.edits.helpers`.
 KEEP_DTYPES = Library("<helper>.keep_dtypes")
 
+_PLAIN_OPTIONS = words("epsilon use_bias use_scale bias_init scale_init")
 _SHARED = "axis_name axis_index_groups use_fast_variance force_float32_reductions"
 
 
@@ -48,6 +49,7 @@ def _norm(name: str, fields: str, linen_only: str = "") -> LayerRule:
         inputs=words("x mask"),
         # Linen accepts a float mask; NNX does not.
         linen_only=words(f"force_float32_reductions mask {linen_only}"),
+        same_options=() if name == "BatchNorm" else tuple(f for f in words(fields) if f in _PLAIN_OPTIONS),
         adjust=_keep_dtypes,
         weights=words("scale bias"),
         keeps_shape=True,
