@@ -26,6 +26,12 @@ IS_MODEL = 'isinstance(c, type) and issubclass(c, nn.Module) and c.__name__ == "
 
 #: Code for a function `find(name)` that returns the class, after `from zoo import nets`.
 LOOK_UPS = {
+    "getmembers": f"return next(c for _, c in inspect.getmembers(nets) if {IS_MODEL})",
+    "values": f"return next(c for c in vars(nets).values() if {IS_MODEL})",
+    "items": "return {k.lower(): c for k, c in nets.__dict__.items()}[name.lower()]",
+    "renamed-getmembers": "from inspect import getmembers as members\nreturn dict(members(nets))[name]",
+    "keyword": "return dict(inspect.getmembers(object=nets))[name]",
+    "plugins": "from tools import plugins\nreturn plugins()[name]",
     "vars": "return vars(nets)[name]",
     "dict-get": "return nets.__dict__.get(name)",
     "kept-dict": "table = dict(vars(nets))\nreturn table[name]",
@@ -50,9 +56,6 @@ LOOK_UPS = {
     "loader": 'from tools import load\nreturn load("zoo.nets", name)',
 }
 LISTINGS = {
-    "getmembers": f"return next(c for _, c in inspect.getmembers(nets) if {IS_MODEL})",
-    "values": f"return next(c for c in vars(nets).values() if {IS_MODEL})",
-    "items": "return {k.lower(): c for k, c in nets.__dict__.items()}[name.lower()]",
     "origin": "return next(c for n in [name] if (c := getattr(nets, n)).__module__ == nets.__name__)",
     "subclasses": "return nets.Base.__subclasses__()[0]",
     "subclasses-in-helper": "from tools import below\nreturn below(nets.Base)[0]",
@@ -62,15 +65,12 @@ LISTINGS = {
     "exec": 'scope = {}\nexec(f"from zoo.nets import {name} as found", scope)\nreturn scope["found"]',
     "methodcaller": "return lambda: operator.methodcaller(name)(nets)",
     "all-values": "return next(c for c in map(vars(nets).get, [name]))",
-    "renamed-getmembers": "from inspect import getmembers as members\nreturn dict(members(nets))[name]",
-    "keyword": "return dict(inspect.getmembers(object=nets))[name]",
     "mapped": "return next(map(getattr, [nets], [name]))",
     "unbound-subclasses": "return type.__subclasses__(nets.Base)[0]",
     "subclasses-of-variable": "for base in [nets.Base]:\n    return base.__subclasses__()[0]",
     "eval-of-argument": "from tools import run\nreturn run(name, vars(nets))",
     "eval-of-local-import": "from zoo.nets import Net\nreturn eval(name)",
     "eval-in-closure": "return (lambda: eval(compile('nets.' + name, 'x', 'eval')))()",
-    "plugins": "from tools import plugins\nreturn plugins()[name]",
 }
 UNRELATED = {
     "functions": "inspect.getmembers(nets, inspect.isfunction)",
@@ -147,7 +147,7 @@ OWN_FILE = {
     "globals": (NET, "globals()[name]", "native"),
     "globals-get": (NET, "globals().get(name)", "native"),
     "own-module": (NET, 'getattr(sys.modules[__name__], "Net")', "native"),
-    "values": (NET, f"next(c for c in globals().values() if {IS_MODEL})", "wrapped"),
+    "values": (NET, f"next(c for c in globals().values() if {IS_MODEL})", "native"),
     "eval": (NET, "eval(name)", "wrapped"),
     "all-modules": (
         NET.replace("(Base)", "(nn.Module)"),

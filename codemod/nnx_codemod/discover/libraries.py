@@ -91,5 +91,5 @@ def _needs_linen(classes: Classes, target: Target) -> bool:
             target.name.startswith("flax.linen") and linen_name(target.name).partition(".")[0] not in RENAMED
         )
     if target is None or isinstance(target, Package):  # it may be anything in the package
-        return bool(classes.index.paths_with(b"linen"))
+        return bool(classes.index.paths_with(b"flax"))
     return False
