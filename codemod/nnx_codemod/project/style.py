@@ -54,6 +54,11 @@ class FileStyle:
         return "'" if counts["'"] > counts['"'] else '"'
 
 
+def is_pragma(comment: str) -> bool:
+    """Whether a comment speaks to a checker, and so has to stay on its line."""
+    return comment.lstrip(" #").startswith(("noqa", "pylint:", "pytype:", "pyright:", "pyrefly:", "type:"))
+
+
 def indented(code: str, indent: str) -> str:
     """Indent each line of `code`, other than those inside a string."""
     literal = _lines_inside_strings(code)

@@ -16,6 +16,8 @@ from nnx_codemod.project.names import words_in
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.rewrite.nodes import PRECEDENCE, bracketed, code_for, without_brackets
 
+_LONGEST_CHOICE = 80
+
 
 @dataclass(frozen=True)
 class NewLine:
@@ -40,10 +42,12 @@ class NewLine:
             yield from inner.walk()
 
 
-def folded(lines: list[NewLine]) -> list[NewLine]:
+def folded(lines: list[NewLine], *, is_else: bool = False) -> list[NewLine]:
     result: list[NewLine] = []
     for position, line in enumerate(lines):
-        line = replace(line, body=line.body and folded(line.body), orelse=folded(line.orelse))
+        line = replace(line, body=line.body and folded(line.body), orelse=folded(line.orelse, is_else=True))
+        if line.may_fold and isinstance(line.node, cst.If):
+            line = _simpler_branch(line, is_elif=is_else and len(lines) == 1)
         if result and (both := _joined(result[-1], line, lines[position + 1 :])):
             result[-1] = both
         else:
@@ -51,10 +55,41 @@ def folded(lines: list[NewLine]) -> list[NewLine]:
     return result
 
 
+def _simpler_branch(line: NewLine, *, is_elif: bool) -> NewLine:
+    """One test for nested branches and for equal ones, and a conditional expression for a short choice."""
+    if any(inner.above or inner.comment for inner in [*line.walk()][1:]):
+        return line
+
+    def merged(other: NewLine, operator: Any) -> NewLine:
+        left, right = (bracketed(each.node.test, PRECEDENCE[operator]) for each in (line, other))
+        test = cst.BooleanOperation(left, operator(), right)
+        return replace(line, node=line.node.with_changes(test=test), body=other.body, orelse=other.orelse)
+
+    match line.body, line.orelse:
+        case [NewLine(node=cst.If(), orelse=[]) as inner], []:
+            return merged(inner, cst.And)
+        case _, [NewLine(node=cst.If()) as other] if _outline(line.body) == _outline(other.body):
+            return merged(other, cst.Or)
+        case [NewLine(simple=cst.Assign() as first)], [NewLine(simple=cst.Assign() as second)] if not is_elif:
+            test, then = (bracketed(each, PRECEDENCE[cst.Or]) for each in (line.node.test, first.value))
+            choice = cst.IfExp(test, then, bracketed(second.value, PRECEDENCE[cst.Or]))
+            new = _assignment(first.targets[0].target, choice)
+            is_same = [*map(code_for, first.targets)] == [*map(code_for, second.targets)]
+            if is_same and len(first.targets) == 1 and len(code_for(new)) <= _LONGEST_CHOICE:
+                return NewLine(new, line.above, line.comment)
+    return line
+
+
+def _outline(lines: list[NewLine] | None) -> list[object]:
+    return [(code_for(line.node), _outline(line.body), _outline(line.orelse)) for line in lines or ()]
+
+
 def _joined(first: NewLine, second: NewLine, rest: list[NewLine]) -> NewLine | None:
     above = first.above + second.above
     match first.simple, second.simple:
-        case cst.Assign(targets=[cst.AssignTarget(target=name)], value=empty), None if second.may_fold:
+        case cst.Assign(targets=[cst.AssignTarget(target=name)], value=empty), None if (
+            isinstance(second.node, cst.For) and second.may_fold
+        ):
             filled = _comprehension(name, empty, second)
             return NewLine(_assignment(name, filled), above, first.comment, may_fold=True) if filled else None
         case cst.Assign(targets=[cst.AssignTarget(target=cst.Name() as name)], value=items), cst.Assign(

@@ -11,7 +11,7 @@ import libcst as cst
 
 from nnx_codemod.design.edits.edits import Edits, Statement
 from nnx_codemod.project.file import File, is_docstring
-from nnx_codemod.project.index import External, Index
+from nnx_codemod.project.index import Definition, External, Index
 from nnx_codemod.rewrite.formatting import Formatter
 from nnx_codemod.rewrite.transformer import EditTransformer
 from nnx_codemod.symbolic.symbols import text
@@ -52,12 +52,17 @@ class _Tidier:
                 host = next((s for s in self.statements if self._can_join(s, module)), None)
                 (added.setdefault(host, []) if host else new.setdefault(module, [])).append(alias)
         lines = [f"import {name}" for name in new.pop(None, [])]
-        lines += [f"from {module} import {', '.join(sorted(names))}" for module, names in new.items()]
+        for module, names in new.items():
+            plain = sorted(name for name in names if " as " not in name)
+            groups = [", ".join(plain)] * bool(plain) + [name for name in names if name not in plain]
+            lines += [f"from {module} import {group}" for group in groups]
         hosts = {self._insert(line) for line in sorted(lines, key=_sort_key)}
         for statement in self.statements:
-            unused, block = [
-                alias for alias in statement.names if self._became_unused(alias)
-            ], self.file.block_of(statement)
+            unused = [alias for alias in statement.names if self._became_unused(alias)]
+            block = self.file.block_of(statement)
+            if len(unused) == len(statement.names) or isinstance(statement, ast.Import):
+                # Importing a module of the project may register something.
+                unused = [alias for alias in unused if self._is_external(alias)]
             if len(unused) < len(statement.names) and unused or statement in added:
                 self.changed[statement] = unused, added.get(statement, [])
             elif unused and (len(block) > 1 or statement in hosts or block is self.file.tree.body):
@@ -88,7 +93,13 @@ class _Tidier:
         if is_quoted or self.file.path.name == "__init__.py":
             return False
         target = self.index.resolve_name(name, self.before.scope)
-        return isinstance(target, External) and not self.index.may_be_imported_from(self.file, name)
+        return isinstance(target, External | Definition) and not self.index.may_be_imported_from(
+            self.file, name
+        )
+
+    def _is_external(self, alias: ast.alias) -> bool:
+        name = alias.asname or alias.name.partition(".")[0]
+        return isinstance(self.index.resolve_name(name, self.before.scope), External)
 
     def _insert(self, line: str) -> ast.stmt | None:
         """Put a new import among its kind, or beside the Flax import if that one is guarded."""
@@ -110,8 +121,8 @@ class _Tidier:
             peers = _paragraph(peers, peers[0])
             kinds = [isinstance(s, ast.ImportFrom) for s in peers]
             by_kind = kinds == sorted(kinds) and not all(kinds)  # isort's order; Google's ignores the kind
-            key = _sort_key(line)[1 if by_kind else 2 :]
-            later = [s for s in peers if _sort_key(self.file.source(s))[1 if by_kind else 2 :] > key]
+            order = slice(1, None) if by_kind else slice(3, None)
+            later = [s for s in peers if _sort_key(self.file.source(s))[order] > _sort_key(line)[order]]
             if later:
                 self.edits.insert(later[0], new)
                 return later[0]
@@ -141,11 +152,11 @@ def _top_module(statement: ast.stmt) -> str:
     return statement.names[0].name.partition(".")[0] if isinstance(statement, ast.Import) else ""
 
 
-def _sort_key(line: str) -> tuple[bool, bool, str]:
+def _sort_key(line: str) -> tuple[bool, bool, str, str]:
     words = line.replace("(", " ").split()
     is_from = words[0] == "from"
     name = f"{words[1]}.{words[-1] if len(words) < 4 else words[3]}" if is_from else words[1]
-    return name.partition(".")[0] in sys.stdlib_module_names, is_from, name.lower()
+    return name.partition(".")[0] in sys.stdlib_module_names, is_from, words[1].lower(), name.lower()
 
 
 def _paragraph(

@@ -8,7 +8,7 @@ from typing import Any
 import libcst as cst
 
 from nnx_codemod.design.edits.edits import Statement, sketch
-from nnx_codemod.project.style import indented
+from nnx_codemod.project.style import indented, is_pragma
 from nnx_codemod.rewrite.folding import NewLine, folded
 from nnx_codemod.rewrite.formatting import Formatter
 from nnx_codemod.rewrite.nodes import NodeBuilder, code_for
@@ -93,9 +93,12 @@ class StatementBuilder:
                 )
             if comment:
                 code = header_code(node)
-                if (
+                first, _, rest = code.partition("\n")
+                if rest and is_pragma(comment) and first.endswith(("(", "[", "{")):
+                    node = with_header(node, f"{first}{comment}\n{rest}")
+                elif (
                     "\n" in code
-                    or not self._formatter.fits(code + comment, indent)
+                    or not (is_pragma(comment) or self._formatter.fits(code + comment, indent))
                     or not hasattr(node, "trailing_whitespace")
                 ):
                     above.append(comment.strip())

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import inspect
+import textwrap
 from dataclasses import dataclass, field, replace
 
 from nnx_codemod.design.edits.edits import Statement, sketch, syntax
 from nnx_codemod.design.edits.lowering import Lowering
 from nnx_codemod.design.edits.output import FileOutput
+from nnx_codemod.design.edits.slots import snake_case
 from nnx_codemod.design.plan import ClassPlan
 from nnx_codemod.discover.attributes import freezing
 from nnx_codemod.discover.attributes.array_containers import field_holds_data
@@ -27,6 +29,7 @@ from nnx_codemod.rules.nnx_names import DATA, FROZEN
 from nnx_codemod.symbolic.symbols import RNGS, Library, Query, Span, Sym, call, text
 
 _CONTAINERS = ("sequence", "list", "tuple", "dict", "mapping", "iterable")
+_IMMUTABLE = ("tuple", "frozenset", "float", "int", "str", "bool", "range", "slice")
 
 
 @dataclass
@@ -71,19 +74,46 @@ class Constructor:
         return self._parameter(argument.name, declared)
 
     def _docstring(self) -> str:
-        names = [f"`{argument.name}`" for argument in self.plan.constructor.sizes.arguments]
-        if not self.plan.summary.is_by_example or not names:
+        """It explains the new arguments, other than a plain `in_features`."""
+        arguments = self.plan.constructor.sizes.arguments
+        names = [f"`{argument.name}`" for argument in arguments]
+        if names in ([], ["`in_features`"]):
             return ""
-        if len(names) == 1:
-            return f'"""{names[0]} is an example input, as for `__call__`."""'
-        listed = f"{', '.join(names[:-1])} and {names[-1]}" if len(names) < 4 else f"Those from {names[0]} on"
-        return f'"""{listed} are example inputs, as for `__call__`."""'
+        if not self.plan.summary.is_by_example:
+            lines = list(map(_meaning, arguments))
+        elif len(names) == 1:
+            lines = [f"{names[0]} is an example input, as for `__call__`."]
+        else:
+            lines = [f"{', '.join(names[:-1])} and {names[-1]} are example inputs, as for `__call__`."]
+        style = self.output.style
+        indent = self.cls.file.indent(self.cls.node) + style.unit * 2
+        if len(lines) == 1 and len(indent + lines[0]) + 6 <= style.line_length:
+            return f'"""{lines[0]}"""'
+        rows = [row for line in lines for row in textwrap.wrap(line, style.line_length - len(indent))]
+        return "\n".join(['"""Builds the layers.', "", *(indent + row for row in rows), indent + '"""'])
 
     def _parameter(self, name: str, spec: FieldSpec) -> Statement:
         annotation, default = self._annotation(spec), self.plan.constructor.defaults.get(spec.name)
+        default = default and self._named_default(name, default)
         pieces: list[str | Sym] = [name, ": ", annotation] if annotation else [name]
         pieces += [" = " if annotation else "=", default] if default else []
         return self._with_comments(self.lower.line(*pieces), spec)
+
+    def _named_default(self, name: str, default: Sym) -> Sym:
+        """Linters ask that a default which is made by a call be a constant, as in Flax's own layers."""
+        code, cls = self.lower(default), self.cls
+        value = syntax([Statement(code)]).body[0].value  # type: ignore[attr-defined]
+        own = cls.file.scope_in(cls.node).bindings.keys() - cls.fields.keys()
+        if (
+            not isinstance(value, ast.Call)
+            or ast.unparse(value.func) in _IMMUTABLE
+            or cls.file.parent(cls.node) is not cls.file.tree
+            or any(getattr(part, "id", "") in own for part in descendants(value))
+        ):
+            return default
+        # Classes share an initializer, but no other object.
+        wishes = [f"_DEFAULT_{name}"] * ("init" in name) + [f"_{snake_case(cls.name).strip('_')}_{name}"]
+        return text(self.output.helpers.constant(tuple(map(str.upper, wishes)), code, cls.node))
 
     def _annotation(self, spec: FieldSpec) -> str | Sym:
         if spec.annotation is None:
@@ -225,6 +255,12 @@ class Constructor:
             isinstance(n, ast.Attribute) and variable_name(n) and isinstance(n.ctx, ast.Load) for n in uses
         )
         return [*own, first, *rest] if reads_self else [first, *own, *rest]
+
+
+def _meaning(argument: SizeArgument) -> str:
+    method, fact = next(iter(argument.sources.items()))
+    has_batch = isinstance(fact, Span) and not fact.front
+    return f"`{argument.name}` is `{describe(fact)}` in `{method}`{', batch axes included' * has_batch}."
 
 
 def _size_parameter(argument: SizeArgument) -> str:

@@ -32,7 +32,7 @@ class Statement:
     keeps_layout: bool = False
     #: Whether it repeats code that a method keeps, and so leaves out the comments in it.
     is_repeated: bool = False
-    #: For a loop: whether it may be written as a comprehension.
+    #: For a loop or a branch: whether it may be written more briefly, since the author did not write it so.
     may_fold: bool = False
 
     def walk(self) -> Iterator[Statement]:

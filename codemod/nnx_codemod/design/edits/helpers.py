@@ -43,6 +43,10 @@ _PARTITIONED = '''def {name}(initializer, names, mesh=None{parameter}):
     return {nnx}.with_partitioning(init, names, mesh, eager_sharding=False{argument})'''
 
 
+def _is_same(first: Statement, second: Statement) -> bool:
+    return first == second or ast.dump(syntax([first])) == ast.dump(syntax([second]))
+
+
 class Helpers:
     def __init__(self, edits: Edits, imports: Imports):
         self._edits, self._imports = edits, imports
@@ -54,11 +58,13 @@ class Helpers:
         spell, string = self._imports.spell, self._edits.style.string
         if kind == "<helper>":
             return self._define(
-                f"_{what}", lambda name: Statement(text(self._function(what, name)), keeps_layout=True), user
+                (f"_{what}",),
+                lambda name: Statement(text(self._function(what, name)), keeps_layout=True),
+                user,
             )
         code = f"{spell('flax.nnx.variable_type_from_name')}({string(what)}, allow_register=True)"
         wish = "".join(letter for letter in what.title() if letter.isascii() and letter.isalpha()) or "State"
-        return self._define(wish, lambda name: Statement(text(f"{name} = {code}")), user)
+        return self._define((wish,), lambda name: Statement(text(f"{name} = {code}")), user)
 
     def _function(self, what: str, name: str) -> str:
         spell, string = self._imports.spell, self._edits.style.string
@@ -87,6 +93,9 @@ class Helpers:
             precision=string("precision"),
         )
 
+    def constant(self, wishes: tuple[str, ...], value: Sym, user: ast.stmt) -> str:
+        return self._define(wishes, lambda name: Statement(text(f"{name} = ", value)), user)
+
     def rematerialised(
         self, cls: ModuleClass, base: Sym, options: list[tuple[str, Sym]], user: ast.stmt
     ) -> str:
@@ -106,22 +115,26 @@ class Helpers:
         )
         after = cls.node if cls.file is self._edits.file else None
         return self._define(
-            f"Checkpoint{cls.name}",
+            (f"Checkpoint{cls.name}",),
             lambda name: Statement(text(f"class {name}(", base, "):"), body=body),
             user,
             after,
         )
 
     def _define(
-        self, wish: str, make: Callable[[str], Statement], user: ast.stmt, after: ast.stmt | None = None
+        self,
+        wishes: tuple[str, ...],
+        make: Callable[[str], Statement],
+        user: ast.stmt,
+        after: ast.stmt | None = None,
     ) -> str:
         file = self._edits.file
-        for name in (wish, *(f"{wish}{n}" for n in range(2, 99))):
+        for name in (*wishes, *(f"{wishes[-1]}{n}" for n in range(2, 99))):
             code = make(name)
             if bindings := file.scope.bindings.get(name):
                 if ast.dump(file.statement_of(bindings[0].node)) == ast.dump(syntax([code]).body[0]):
                     return name  # from an earlier run
-            elif self._definitions.setdefault(name, (code, [], after))[0] == code:
+            elif _is_same(self._definitions.setdefault(name, (code, [], after))[0], code):
                 top = next(n for n in (user, *file.ancestors(user)) if file.parent(n) is file.tree)
                 assert isinstance(top, ast.stmt)
                 self._definitions[name][1].append(top)
@@ -129,6 +142,12 @@ class Helpers:
         raise AssertionError("no free name")
 
     def insert(self) -> None:
-        for code, users, after in self._definitions.values():
+        constants: dict[ast.stmt, list[Statement]] = {}
+        for name, (code, users, after) in self._definitions.items():
             first = min(users, key=lambda node: node.lineno)
-            self._edits.insert(after or first, code, where="after" if after else "above", gap=2)
+            if name.isupper():
+                constants.setdefault(first, []).append(code)
+            else:
+                self._edits.insert(after or first, code, where="after" if after else "above", gap=2)
+        for first, lines in constants.items():
+            self._edits.insert(first, *lines, where="above", gap=2)

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nnx_codemod.design.edits.edits import Statement, comments_in, sketch
+from nnx_codemod.design.edits.edits import Statement, comments_in, sketch, syntax
 from nnx_codemod.design.edits.lowering import Lowering, joined
 from nnx_codemod.design.edits.output import FileOutput
 from nnx_codemod.design.edits.slots import Slots, is_unconditional, snake_case
@@ -19,7 +19,9 @@ from nnx_codemod.interpret.trace.input_facts import source_of
 from nnx_codemod.interpret.trace.sites import InputDtype, Member, Site, name_code
 from nnx_codemod.project.file import File
 from nnx_codemod.project.names import words_in
+from nnx_codemod.project.nodes import descendants
 from nnx_codemod.project.problems import Unsupported
+from nnx_codemod.project.style import is_pragma
 from nnx_codemod.rules.nnx_names import DATA
 from nnx_codemod.symbolic.program import Assign, Block, Carry, If, Line, Loop, Step, With, owners
 from nnx_codemod.symbolic.symbols import (
@@ -40,6 +42,7 @@ from nnx_codemod.symbolic.symbols import (
     cond,
     constant,
     negated,
+    rewrite,
     stream,
     text,
     walk,
@@ -363,7 +366,8 @@ class InitBody(Lowering):
                 is_room = step is site.step and site.usage.builds and not site.why_wrapped
                 return self._copy(site.ref, step.value) if is_room else self._construction(site, step)
             if step.touches and step.target.generated and not self.reads[step.target]:
-                return [self.line(step.value)]
+                line = self.line(step.value)
+                return [line] * any(isinstance(node, ast.Call) for node in descendants(syntax([line])))
             return self._copy(step.target, step.value)
         if isinstance(step, Line):
             copies = [line for new, old in step.updates for line in self._copy(new, old)]
@@ -395,18 +399,23 @@ class InitBody(Lowering):
             lines.append(self.line(f"{owner}.{self.recorded[site]}", key, " = ", name_code(site) or NONE))
         # Those between the arguments of the Linen call.
         written = "" if self.plan.summary.is_by_example and not site.at.in_setup else comments_in(lines)
-        comments = site.at.anchor_frame.file.comments_of(site.at.anchor)
-        return [replace(lines[0], above=tuple(each for each in comments if each not in written)), *lines[1:]]
+        comments = [c for c in site.at.anchor_frame.file.comments_of(site.at.anchor) if c not in written]
+        pragma = next(filter(is_pragma, comments), "")
+        above = tuple(each for each in comments if each != pragma)
+        return [replace(lines[0], above=above, comment=pragma and f"  {pragma}"), *lines[1:]]
 
     def _if(self, step: If) -> list[Statement]:
         then, otherwise = self._block(step.then), self._block(step.otherwise)
         if known := constant(step.test):
             return then if known.value else otherwise
+        is_ours = not (step.origin and self._is_in_setup(*step.origin))
         if then:
-            return [self.line("if ", step.test, ":", body=tuple(then), orelse=tuple(otherwise))]
+            return [
+                self.line("if ", step.test, ":", body=tuple(then), orelse=tuple(otherwise), may_fold=is_ours)
+            ]
         if not otherwise or self._rules_out(step):
             return otherwise
-        return [self.line("if ", negated(step.test), ":", body=tuple(otherwise))]
+        return [self.line("if ", negated(step.test), ":", body=tuple(otherwise), may_fold=is_ours)]
 
     def _rules_out(self, step: If) -> bool:
         """Whether all that follows in its chain of `elif`s compares the same thing with other constants."""
@@ -429,7 +438,11 @@ class InitBody(Lowering):
             for line in self._copy(carry.inside, carry.initial)
         ]
         assert loop.target is not None
-        target, iterable = self(loop.target), self(loop.iterable)
+        is_authors = bool(loop.origin and self._is_in_setup(*loop.origin))
+        idle: dict[Sym, Sym] = {
+            var: text("_") for var in loop.targets if not (is_authors or self.names.is_read(var))
+        }
+        target, iterable = self(rewrite(loop.target, idle.get)), self(loop.iterable)
         if loop.index not in loop.targets and self.names.is_read(loop.index):
             is_pattern = "," in sketch(target) and sketch(target)[0] != "("
             target = joined(f"{self.names[loop.index]}, ", "(" * is_pattern, target, ")" * is_pattern)
@@ -454,9 +467,10 @@ class InitBody(Lowering):
                 line for carry, final in zip(changed, finals) for line in self._copy(carry.inside, final)
             ]
         body = body or [self.line("pass")] * bool(loop.touches)  # it advances an iterator
-        is_ours = loop.is_comprehension or not (loop.origin and self._is_in_setup(*loop.origin))
         header = joined("for ", target, " in ", iterable, ":")
-        return before + [Statement(header, body=tuple(body), may_fold=is_ours)] * bool(body)
+        return before + [
+            Statement(header, body=tuple(body), may_fold=loop.is_comprehension or not is_authors)
+        ] * bool(body)
 
     @staticmethod
     def _is_in_setup(origin: ast.stmt, file: File) -> bool:

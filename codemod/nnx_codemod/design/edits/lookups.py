@@ -235,6 +235,19 @@ class Lookups:
                 text(f"{k}={code}") for k, code in given.items()
             )
 
+    def blank_idle_variables(self) -> None:
+        """A loop's variable that only served to build layers becomes `_`."""
+        for node, plan in self.loops.items():
+            read, edits = self.survivors.reads(plan.function), self.outputs[plan.file].edits
+            if not isinstance(node, ast.For) or plan.items or "_" in read:
+                continue
+            before = {
+                n.id for n in descendants(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
+            }
+            for name in descendants(node.target):
+                if isinstance(name, ast.Name) and name.id in before - read - {plan.index}:
+                    edits.replaced.setdefault(name, []).insert(0, text("_"))
+
     def _write_lookup(self, slot: Slot, code: str) -> None:
         site, file = slot.site, slot.site.at.anchor_frame.file
         edits = self.outputs[file].edits
@@ -249,7 +262,7 @@ class Lookups:
             return
         edits.replace(site.at.anchor, text(code))
         name, statement = _only_name(site), file.statement_of(site.at.anchor)
-        is_attribute = code == f"self.{slot.name}" and site.kind == "layer"
+        is_attribute = code == f"self.{slot.name}" and site.kind != "param"
         if (
             name
             and (name == code or is_attribute)
@@ -272,7 +285,7 @@ class Lookups:
                 f"self.{slot.name}" for slot in plan.items
             )
             if len(plan.items) > 1:
-                names, sources = f"({names})" if index else names, f"zip({sources})"
+                names, sources = f"({names})" if index else names, f"zip({sources}, strict=True)"
             if index:
                 names, sources = (
                     f"{index}, {names}",
@@ -315,7 +328,7 @@ def _only_name(site: Site) -> str:
         and len(statement.targets) == 1
         and isinstance(target := statement.targets[0], ast.Name)
     ):
-        is_plain = site.kind == "layer" and not site.lookup_fields
+        is_plain = site.kind != "param" and not site.lookup_fields
         return target.id if is_plain and len(file.scope_of(target).lookup(target.id)) == 1 else ""
     return ""
 

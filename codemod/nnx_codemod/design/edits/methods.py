@@ -86,6 +86,7 @@ class MethodEditor:
         self._check_nothing_is_left()
         self.lookups.write()
         self._sweep()
+        self.lookups.blank_idle_variables()
         for function, file in self._functions():
             if lost := self.survivors.lost_change(function, file):
                 message = f"{quoted(lost)} serves a layer, and changes something that the call also uses"

@@ -20,7 +20,7 @@ from nnx_codemod.project.file import File
 from nnx_codemod.project.linen_names import NNX_MODULE_API, stored_name
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.project.problems import Unsupported
-from nnx_codemod.rules.nnx_names import RUNNING_AVERAGE
+from nnx_codemod.rules.nnx_names import MODES, RUNNING_AVERAGE
 from nnx_codemod.symbolic.facts import is_exhaustive
 from nnx_codemod.symbolic.homes import reads_from_loop
 from nnx_codemod.symbolic.symbols import (
@@ -35,6 +35,7 @@ from nnx_codemod.symbolic.symbols import (
 )
 
 _LONGEST_PREFIX = 12
+_VERBS = "add apply build calculate compute create do get make note run todo use the".split()
 _VAGUE_NAMES = re.compile(
     r"_*([a-z]{1,2}\d?|out\w*|hidden\w*|res|result|inputs?|features?|layer|module|net|fn|tmp|feat\w*)_*"
 )
@@ -172,6 +173,10 @@ class Slots:
 
     def _name_slots(self) -> None:
         wishes = {slot: _wish(slot) for slot in self.all}
+        for wish in [wish for wish, count in Counter(wishes.values()).items() if count > 1 and not wish[1]]:
+            namesakes = [slot for slot in self.all if wishes[slot] == wish]
+            for slot, word in zip(namesakes, _headings(namesakes)):
+                wishes[slot] = (wish[0] if word in wish[0] else f"{word}_{wish[0]}"), False
         counts, numbers = (
             Counter((wish, bool(s.levels)) for s, (wish, _) in wishes.items() if not self._has_earlier(s)),
             Counter[object](),
@@ -212,7 +217,7 @@ class Slots:
             )
             slot.singular, stem = wish + number, plural(wish) if slot.levels else wish
             suffix = {"layer": "layers" if slot.levels else "layer"}.get(slot.site.kind, slot.site.kind)
-            slot.name = self.claim(stem + number, f"{wish}{number}_{suffix}")
+            slot.name = self.claim((stem + number) * (stem + number not in MODES), f"{wish}{number}_{suffix}")
 
     def _has_earlier(self, slot: Slot) -> bool:
         earlier = self.all[: self.all.index(slot)] if slot.route else ()
@@ -329,6 +334,8 @@ def _wish(slot: Slot) -> tuple[str, bool]:
     if helper.startswith(noun):  # `normalize` gives `norm`
         return noun, False
     kind = noun.rpartition("_")[2]
+    if result and not helper and noun == "linear":
+        return result, False
     return (f"{result}_{kind}" if result and kind not in result else result or noun), False
 
 
@@ -368,13 +375,39 @@ def _noun(site: Site) -> str:
 
 
 def _result_name(anchor: ast.Call, file: File) -> str:
-    """`mean` for `mean = nn.Dense(n)(x)`, where that variable means nothing else."""
+    """`mean` for `mean = nn.Dense(n)(x)`, where that variable is new, and later only gets what is made from it."""
     use = file.parent(anchor)
     statement = file.parent(use) if isinstance(use, ast.Call) and use.func is anchor else None
     if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
-        is_only = len(file.scope_of(target).lookup(target.id)) == 1
+        first, *later = sorted(file.scope_of(target).lookup(target.id), key=lambda each: file.span(each.node))
+        is_only = first.node is target and all(_only_adjusts(each.value, target.id) for each in later)
         return target.id.strip("_").lower() if is_only and not _VAGUE_NAMES.fullmatch(target.id) else ""
     return ""
+
+
+def _only_adjusts(value: ast.expr | None, name: str) -> bool:
+    """As `jnp.clip(log_std, low, high)` does. A second layer would have as much right to the name."""
+    parts = descendants(value) if value else []
+    applies_layer = any(isinstance(part, ast.Call) and isinstance(part.func, ast.Call) for part in parts)
+    return not applies_layer and any(getattr(part, "id", "") == name for part in parts)
+
+
+def _headings(slots: list[Slot]) -> list[str]:
+    """`spatial` and `temporal`, for namesakes whose paragraphs start with `# Spatial attention` and the like."""
+    found = []
+    for slot in slots:
+        file, words = slot.site.at.anchor_frame.file, []
+        statement = file.statement_of(slot.site.at.anchor)
+        block = file.block_of(statement)
+        for earlier in reversed(block[: block.index(statement) + 1]):
+            if above := file.lines_above(earlier):
+                words = re.findall(r"[^\s#=.:-]+", " ".join(above).lower())
+                break
+        is_heading = (
+            0 < len(words) <= 2 and words[0].isascii() and words[0].isalpha() and words[0] not in _VERBS
+        )
+        found.append(words[0] if is_heading else "")
+    return found if all(found) and len({*found}) == len(found) else []
 
 
 def _fits_a_list(slot: Slot) -> bool:
