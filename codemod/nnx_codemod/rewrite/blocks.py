@@ -40,6 +40,9 @@ class Block:
 
     def insert(self, new: list[Any], gap: int) -> None:
         self._gap = max(self._gap, gap)
+        if new and self.lines and _is_import(self.lines[-1]) and isinstance(new[0], cst.SimpleStatementLine):
+            # isort wants two blank lines only before a definition.
+            self._gap, self.pending = min(self._gap, 1), self.pending[max(_blanks(self.pending) - 1, 0) :]
         self._has_lost_its_start |= not self.lines and bool(gap)
         for line in new:
             self.add(line)
@@ -51,6 +54,10 @@ class Block:
         count = len(own) if with_comments else _blanks(own)
         self.pending += own[:count]
         return line.with_changes(leading_lines=own[count:])
+
+
+def _is_import(line: Any) -> bool:
+    return isinstance(line, cst.SimpleStatementLine) and isinstance(line.body[0], cst.Import | cst.ImportFrom)
 
 
 def _blanks(lines: Sequence[cst.EmptyLine]) -> int:

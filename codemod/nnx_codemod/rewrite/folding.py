@@ -46,6 +46,8 @@ def folded(lines: list[NewLine], *, is_else: bool = False) -> list[NewLine]:
     result: list[NewLine] = []
     for position, line in enumerate(lines):
         line = replace(line, body=line.body and folded(line.body), orelse=folded(line.orelse, is_else=True))
+        if line.may_fold and isinstance(line.node, cst.For):
+            line = replace(line, node=without_idle_count(line.node))
         if line.may_fold and isinstance(line.node, cst.If):
             line = _simpler_branch(line, is_elif=is_else and len(lines) == 1)
         if result and (both := _joined(result[-1], line, lines[position + 1 :])):
@@ -53,6 +55,19 @@ def folded(lines: list[NewLine], *, is_else: bool = False) -> list[NewLine]:
         else:
             result.append(line)
     return result
+
+
+def without_idle_count(loop: cst.For) -> cst.For:
+    """`for x in xs`, for `for _, x in enumerate(xs)`."""
+    match loop.target, loop.iter:
+        case (
+            cst.Tuple(elements=[cst.Element(value=cst.Name(value="_")), cst.Element(value=item)]),
+            cst.Call(
+                func=cst.Name(value="enumerate"), args=[cst.Arg(value=items, star="", keyword=None), *_]
+            ),
+        ) if "\n" not in code_for(items) and not isinstance(items, cst.GeneratorExp):
+            return loop.with_changes(target=without_brackets(item), iter=items)
+    return loop
 
 
 def _simpler_branch(line: NewLine, *, is_elif: bool) -> NewLine:

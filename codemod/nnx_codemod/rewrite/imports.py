@@ -115,6 +115,8 @@ class _Tidier:
             s for s in early if (_top_module(s) in sys.stdlib_module_names) == is_standard and _top_module(s)
         ]
         peers = [s for s in peers if _top_module(s) != "__future__"]
+        if line.startswith("from .") and (relatives := [s for s in early if not _top_module(s)]):
+            peers = relatives
         if flax in peers:
             peers = _paragraph(peers, flax)
         if peers:

@@ -13,6 +13,7 @@ from nnx_codemod.project.file import COMPREHENSIONS
 from nnx_codemod.project.problems import quoted
 from nnx_codemod.rewrite.blocks import Block
 from nnx_codemod.rewrite.counterparts import Counterparts
+from nnx_codemod.rewrite.folding import without_idle_count
 from nnx_codemod.rewrite.formatting import Formatter
 from nnx_codemod.rewrite.nodes import PRECEDENCE, PUNCTUATION, NodeBuilder, code_for, in_brackets
 from nnx_codemod.rewrite.signatures import with_arguments, with_parameters
@@ -144,6 +145,8 @@ class EditTransformer(cst.CSTTransformer):
         elif isinstance(node, ast.If | ast.For | ast.While | ast.Try) and node.orelse:
             is_gone = all(each in edits.removed and each not in edits.inserted for each in node.orelse)
             new = new.with_changes(orelse=None) if is_gone else new
+        if isinstance(node, ast.For) and node.target in self._holders:
+            new = without_idle_count(new)
         return self._laid_out(node, old, new) if isinstance(node, ast.If | ast.For) else new
 
     def _class(self, node: ast.ClassDef, new: cst.ClassDef) -> cst.ClassDef:

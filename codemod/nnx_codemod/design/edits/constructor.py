@@ -75,9 +75,9 @@ class Constructor:
 
     def _docstring(self) -> str:
         """It explains the new arguments, other than a plain `in_features`."""
-        arguments = self.plan.constructor.sizes.arguments
+        arguments = [each for each in self.plan.constructor.sizes.arguments if each.name != "in_features"]
         names = [f"`{argument.name}`" for argument in arguments]
-        if names in ([], ["`in_features`"]):
+        if not names:
             return ""
         if not self.plan.summary.is_by_example:
             lines = list(map(_meaning, arguments))
@@ -100,20 +100,20 @@ class Constructor:
         return self._with_comments(self.lower.line(*pieces), spec)
 
     def _named_default(self, name: str, default: Sym) -> Sym:
-        """Linters ask that a default which is made by a call be a constant, as in Flax's own layers."""
+        """Linters ask that a default which is mutable or made by a call be a constant, as in Flax's own layers."""
         code, cls = self.lower(default), self.cls
         value = syntax([Statement(code)]).body[0].value  # type: ignore[attr-defined]
         own = cls.file.scope_in(cls.node).bindings.keys() - cls.fields.keys()
         if (
-            not isinstance(value, ast.Call)
-            or ast.unparse(value.func) in _IMMUTABLE
+            not isinstance(value, ast.Call | ast.List | ast.Dict | ast.Set)
+            or ast.unparse(getattr(value, "func", value)) in _IMMUTABLE
             or cls.file.parent(cls.node) is not cls.file.tree
             or any(getattr(part, "id", "") in own for part in descendants(value))
         ):
             return default
-        # Classes share an initializer, but no other object.
-        wishes = [f"_DEFAULT_{name}"] * ("init" in name) + [f"_{snake_case(cls.name).strip('_')}_{name}"]
-        return text(self.output.helpers.constant(tuple(map(str.upper, wishes)), code, cls.node))
+        wishes = f"_DEFAULT_{name}".upper(), f"_{snake_case(cls.name).strip('_')}_{name}".upper()
+        is_initializer = name.endswith(("init", "init_fn", "initializer"))
+        return text(self.output.helpers.constant(wishes, code, cls.node, may_share=is_initializer))
 
     def _annotation(self, spec: FieldSpec) -> str | Sym:
         if spec.annotation is None:

@@ -93,7 +93,9 @@ class Helpers:
             precision=string("precision"),
         )
 
-    def constant(self, wishes: tuple[str, ...], value: Sym, user: ast.stmt) -> str:
+    def constant(self, wishes: tuple[str, ...], value: Sym, user: ast.stmt, *, may_share: bool) -> str:
+        taken = set() if may_share else {*self._definitions, *self._edits.file.scope.bindings}
+        wishes = (*(wish for wish in wishes[:-1] if wish not in taken), wishes[-1])
         return self._define(wishes, lambda name: Statement(text(f"{name} = ", value)), user)
 
     def rematerialised(

@@ -244,8 +244,9 @@ class Lookups:
             before = {
                 n.id for n in descendants(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)
             }
+            idle = before - read - {plan.index}
             for name in descendants(node.target):
-                if isinstance(name, ast.Name) and name.id in before - read - {plan.index}:
+                if isinstance(name, ast.Name) and name.id in idle:
                     edits.replaced.setdefault(name, []).insert(0, text("_"))
 
     def _write_lookup(self, slot: Slot, code: str) -> None:
