@@ -55,7 +55,9 @@ def converted(files, only=None, **options):
     with _folder(files) as folder:
         sources = DiskSources(folder, root=folder)
         options["only"] = only and frozenset(ClassId(folder / "program.py", name) for name in only)
-        conversion = convert(sources, Options(is_skipped=sources.is_skipped, search_path=search_path(folder), **options))
+        conversion = convert(
+            sources, Options(is_skipped=sources.is_skipped, search_path=search_path(folder), **options)
+        )
         assert not conversion.errors
         changes = sources.changes(conversion.texts)
         texts = {change.path.relative_to(folder).as_posix(): change.after.decode() for change in changes}

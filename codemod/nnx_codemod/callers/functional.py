@@ -101,7 +101,9 @@ class _Needs(cst.CSTTransformer):
         ]
         flags = {name: question for _, name, question in asked if not question[0].startswith("not ")}
         modes = {
-            m.name: literal_eval(question[1]) for m, _, question in asked if question[0].startswith("not ")
+            f"({m.name!r}, {name!r}): {_ANSWERS[question.removeprefix('not ')].format(subject)}": None
+            for m, name, (question, subject) in asked
+            if question.startswith("not ")
         }
         sown = sorted({repr(collection) for model in models for collection in model.sown.values()})
         idle = {stream for m in models if m.calls("flax.nnx.split_rngs") for stream in m.streams if stream}
@@ -146,7 +148,7 @@ class _Needs(cst.CSTTransformer):
             "__sown__": f"[{', '.join(sown)}]",
             "__started__": repr(sorted({"BatchNorm", *(m.name for m in family if m.starts_its_state)})),
             "__idle_streams__": repr(sorted(idle)),
-            "__modes__": repr(modes),
+            "__modes__": f"{{{', '.join(modes)}}}",
             "__flags__": f"dict({', '.join(answers)})",
         }
 

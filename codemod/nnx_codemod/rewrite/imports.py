@@ -123,8 +123,8 @@ class _Tidier:
             peers = _paragraph(peers, peers[0])
             kinds = [isinstance(s, ast.ImportFrom) for s in peers]
             by_kind = kinds == sorted(kinds) and not all(kinds)  # isort's order; Google's ignores the kind
-            order = slice(1, None) if by_kind else slice(3, None)
-            later = [s for s in peers if _sort_key(self.file.source(s))[order] > _sort_key(line)[order]]
+            key = _sort_key(line)[1 if by_kind else 3 :]
+            later = [s for s in peers if _sort_key(self.file.source(s))[1 if by_kind else 3 :] > key]
             if later:
                 self.edits.insert(later[0], new)
                 return later[0]

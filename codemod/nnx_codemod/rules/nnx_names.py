@@ -11,5 +11,4 @@ LOGICALLY_PARTITIONED = Library("<helper>.logically_partitioned")
 FROZEN = Library("<helper>.frozen")
 FIRST_FROM = "flax.nnx.module.first_from"
 #: The attributes that `train()` and `eval()` set.
-RUNNING_AVERAGE = "use_running_average"
-MODES = ("deterministic", RUNNING_AVERAGE)
+MODES = DETERMINISTIC, RUNNING_AVERAGE = "deterministic", "use_running_average"

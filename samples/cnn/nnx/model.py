@@ -37,6 +37,7 @@ class CNN(nnx.Module):
         input_shape: tuple[int, ...],
         rngs: nnx.Rngs,
     ):
+        """`input_shape` is `x.shape` in `__call__`, batch axes included."""
         self.num_classes = num_classes
         self.widths = widths
         self.dropout_rate = dropout_rate

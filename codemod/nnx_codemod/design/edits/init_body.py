@@ -311,7 +311,7 @@ class InitBody(Lowering):
             is_fixed = not any(Field(name) in walk(is_used) for name in self.plan.summary.call_fields)
             return cond(is_used if is_fixed else TRUE, text(source, ".fork()"), NONE)
         if member.kind == "flag" and first == "has_rng":
-            return text(Const(rest[0]), " in rngs")
+            return text(Const(rest[0]), " not" * self.is_mode(member), " in rngs")
         if member.kind == "keys":
             stored = call("getattr", "self", Const(first.removeprefix("self.")), "()")
             return call("tuple", stored if self._is_conditional(first) else first)

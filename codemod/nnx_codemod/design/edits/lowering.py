@@ -13,7 +13,7 @@ from nnx_codemod.design.layers.lifting import Rematerialised
 from nnx_codemod.interpret.trace.dependencies import settled
 from nnx_codemod.interpret.trace.sites import ChildSize, ClassCode, Member, Source
 from nnx_codemod.project.linen_names import stored_name
-from nnx_codemod.rules.nnx_names import RUNNING_AVERAGE
+from nnx_codemod.rules.nnx_names import MODES
 from nnx_codemod.symbolic.arithmetic import Poly, Widest
 from nnx_codemod.symbolic.symbols import (
     ATOM,
@@ -84,11 +84,11 @@ class Lowering:
 
     def inverse(self, test: Sym) -> Sym | None:
         """A better way to write `not test`, if there is one."""
-        return text(f"self.{RUNNING_AVERAGE}") if self.is_mode(test) else None
+        return text(f"self.{self.members[test]}") if isinstance(test, Member) and self.is_mode(test) else None
 
-    def is_mode(self, sym: Sym) -> bool:
+    def is_mode(self, sym: Member) -> bool:
         """Whether it is a flag that is stored as its opposite, under the name that `eval()` sets."""
-        return isinstance(sym, Member) and sym.kind == "flag" and self.members[sym] == RUNNING_AVERAGE
+        return sym.kind == "flag" and self.members[sym] in MODES
 
     def __call__(self, sym: Sym) -> Sym:
         output = self.output

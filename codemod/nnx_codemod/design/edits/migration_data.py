@@ -18,7 +18,7 @@ from nnx_codemod.interpret.trace.input_facts import describe
 from nnx_codemod.interpret.trace.sites import Level, Site, has_closed_name, has_weights, name_code
 from nnx_codemod.project.linen_names import SCAN, stored_name
 from nnx_codemod.project.problems import Unsupported
-from nnx_codemod.rules.nnx_names import RUNNING_AVERAGE
+from nnx_codemod.rules.nnx_names import MODES
 from nnx_codemod.symbolic import arithmetic
 from nnx_codemod.symbolic.arithmetic import Poly
 from nnx_codemod.symbolic.symbols import (
@@ -269,7 +269,7 @@ class MigrationData:
         flags, inner = {}, "'" if self.output.style.quote == '"' else '"'
         for member in (member for member in plan.members if member.kind == "flag"):
             name, subject = self.slots.members[member], "".join(inner + s + inner for s in member.key[1:])
-            flags[name] = f"{'not ' * (name == RUNNING_AVERAGE)}{member.key[0]}({subject})"
+            flags[name] = f"{'not ' * (name in MODES)}{member.key[0]}({subject})"
         tables = {
             "linen_state": {name: site.given.collection for site, name in compact if site.decision.is_late},
             "linen_flags": flags,

@@ -20,7 +20,7 @@ from nnx_codemod.project.file import File
 from nnx_codemod.project.linen_names import NNX_MODULE_API, stored_name
 from nnx_codemod.project.nodes import descendants
 from nnx_codemod.project.problems import Unsupported
-from nnx_codemod.rules.nnx_names import MODES, RUNNING_AVERAGE
+from nnx_codemod.rules.nnx_names import DETERMINISTIC, MODES, RUNNING_AVERAGE
 from nnx_codemod.symbolic.facts import is_exhaustive
 from nnx_codemod.symbolic.homes import reads_from_loop
 from nnx_codemod.symbolic.symbols import (
@@ -79,12 +79,10 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def plural(name: str) -> str:
-    return (
-        f"{name}_list"
-        if re.search(r"(s|\d|ed|_in|_out)$", name) or len(name) < 3
-        else name + ("es" if re.search(r"(x|ch|sh)$", name) else "s")
-    )
+def plural(name: str, kind: str) -> str:
+    if re.search(r"(s|\dd?|ed|hidden|_in|_out)$", name) or len(name) < 3:
+        return f"{name}_layers" if kind == "layer" and "layer" not in name else f"{name}_list"
+    return name + ("es" if re.search(r"(x|ch|sh)$", name) else "s")
 
 
 def frames_of(site: Site) -> list[Frame]:
@@ -173,10 +171,12 @@ class Slots:
 
     def _name_slots(self) -> None:
         wishes = {slot: _wish(slot) for slot in self.all}
-        for wish in [wish for wish, count in Counter(wishes.values()).items() if count > 1 and not wish[1]]:
-            namesakes = [slot for slot in self.all if wishes[slot] == wish]
-            for slot, word in zip(namesakes, _headings(namesakes)):
-                wishes[slot] = (wish[0] if word in wish[0] else f"{word}_{wish[0]}"), False
+        for (noun, is_given), count in Counter(wishes.values()).items():
+            alike = [
+                slot for slot in self.all if wishes[slot] == (noun, False) and count > 1 and not is_given
+            ]
+            for slot, word in zip(alike, _headings(alike)):
+                wishes[slot] = (noun if word in noun else f"{word}_{noun}"), False
         counts, numbers = (
             Counter((wish, bool(s.levels)) for s, (wish, _) in wishes.items() if not self._has_earlier(s)),
             Counter[object](),
@@ -215,7 +215,7 @@ class Slots:
                 if counts[wish, bool(slot.levels)] == 1 or is_shared
                 else f"{'_' * wish[-1].isdigit()}{numbers[wish, bool(slot.levels)]}"
             )
-            slot.singular, stem = wish + number, plural(wish) if slot.levels else wish
+            slot.singular, stem = wish + number, plural(wish, slot.site.kind) if slot.levels else wish
             suffix = {"layer": "layers" if slot.levels else "layer"}.get(slot.site.kind, slot.site.kind)
             slot.name = self.claim((stem + number) * (stem + number not in MODES), f"{wish}{number}_{suffix}")
 
@@ -229,8 +229,7 @@ class Slots:
                 if member.kind == "state":
                     self.members[member] = self._variable(plan, member) or self.members.get(member, "")
                 elif member not in self.members and member.kind != "sown":
-                    follows_mode = _guards_statistics(member, self.family)
-                    self.members[member] = self.claim(RUNNING_AVERAGE * follows_mode, _member_name(member))
+                    self.members[member] = self.claim(_mode_for(member, self.family), _member_name(member))
         for member, name in self.members.items():
             if not name:
                 cls = self.family[0].cls
@@ -269,14 +268,14 @@ def _member_name(member: Member) -> str:
     return f"{subject}_keys"
 
 
-def _guards_statistics(member: Member, family: list[ClassPlan]) -> bool:
-    """Whether it asks if state may change that evaluation leaves alone, as it does not a cache or a loss."""
-    question, collection = member.key[0], member.key[-1]
-    return (
-        (member.kind, question) == ("flag", "is_mutable_collection")
-        and collection not in ("params", "cache", "intermediates")
-        and not any(Member("sown", (collection,)) in plan.members for plan in family)
-    )
+def _mode_for(member: Member, family: list[ClassPlan]) -> str:
+    """The attribute of `eval()` that denies a flag. Evaluation has no dropout, and writes only caches and losses."""
+    match member.kind, member.key:
+        case "flag", ("has_rng", "dropout"):
+            return DETERMINISTIC
+        case "flag", ("is_mutable_collection", name) if name not in ("params", "cache", "intermediates"):
+            return "" if any(Member("sown", (name,)) in plan.members for plan in family) else RUNNING_AVERAGE
+    return ""
 
 
 def _helpers_that_take_layers(sites: list[tuple[ClassPlan, Site]]) -> set[ast.AST]:

@@ -105,8 +105,9 @@ def bind(m: Machine, name: str, value: Value) -> None:
     code = stored_code(value)
     if isinstance(value, Axis) and len(name) > 2:
         m.inputs.axis_names.setdefault(value, name.lower())
-    if isinstance(value, Input) and value.path and type(value.path[-1][1]) is int and len(name) > 1:
-        m.inputs.names.setdefault(value, name.strip("_").lower())
+    if isinstance(value, Input) and value.path and type(value.path[-1][1]) is int:
+        if len(name) > 1 or (len(value.path) > 1 and name != "_"):
+            m.inputs.names.setdefault(value, name.strip("_").lower())
     if (
         isinstance(value, Layer | Weight | Variable)
         and not getattr(value, "path", ())
