@@ -64,13 +64,13 @@ def _is_repeatable(name: str, store: ast.AST, cls: ModuleClass) -> bool:
         return False
     changed = {f"self.{other}" for other, _ in _stores(method)}
 
-    def is_steady(node: ast.AST, seen: frozenset[str] = frozenset()) -> bool:
+    def is_steady(node: ast.AST, seen: frozenset[str] = frozenset(), but: str = "") -> bool:
         """Whether it reads nothing that the method changes, through local variables either."""
         names = {part.id for part in descendants(node) if isinstance(part, ast.Name)} - seen - {"self"}
         local = cls.file.scope_in(method).bindings
         sources = (cls.file.statement_of(b.node) for variable in names for b in local.get(variable, ()))
         reads = {ast.unparse(part) for part in descendants(node) if isinstance(part, ast.Attribute)}
-        return not reads & changed and all(is_steady(source, seen | names) for source in sources)
+        return reads & changed <= {but} and all(is_steady(source, seen | names) for source in sources)
 
     def settles(node: ast.expr) -> bool:
         match node:
@@ -84,7 +84,25 @@ def _is_repeatable(name: str, store: ast.AST, cls: ModuleClass) -> bool:
 
     tests = [outer.test for outer in cls.file.ancestors(store) if isinstance(outer, ast.If)]
     is_only = sum(other == name for other, _ in _stores(method)) == 1
+    if (
+        is_only
+        and len(tests) == 1
+        and _ends_the_test(tests[0], value, own)
+        and _is_under(ast.unparse(tests[0]), store, cls.file)
+    ):
+        return True
+    # A second run that gets past a test of this field alone stores what the first one did.
+    if is_only and is_steady(value) and all(is_steady(test, but=own) for test in tests):
+        return True
     return settles(value) and all(is_steady(test) or (is_only and _is_about(test, own)) for test in tests)
+
+
+def _ends_the_test(test: ast.expr, value: ast.expr, attribute: str) -> bool:
+    """Whether it is `isinstance(attribute, int)` or the like, and the new value is a tuple or a list."""
+    is_display = isinstance(value.left if isinstance(value, ast.BinOp) else value, ast.Tuple | ast.List)
+    return is_display and ast.unparse(test) in [
+        f"isinstance({attribute}, {kind})" for kind in ("int", "float", "str")
+    ]
 
 
 def _is_filled_in(value: ast.expr, attribute: str, cls: ModuleClass) -> bool:
