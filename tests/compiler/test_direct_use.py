@@ -70,6 +70,14 @@ def test_statistics_move_in_training_only():
         np.testing.assert_allclose(model.mean[...], X.mean((0, 1)) / 2, rtol=1e-5)
 
 
+def test_dropout_that_hung_on_its_stream_follows_the_mode():
+    with program_of("direct/dropout-follows-the-mode") as program:
+        model = program.Model(rngs=nnx.Rngs(dropout=0))
+        assert not model(X).all()
+        model.eval()
+        np.testing.assert_array_equal(model(X), X)
+
+
 def test_a_stream_is_needed_only_with_its_option():
     with program_of("direct/stream-of-an-option") as program:
         np.testing.assert_array_equal(program.Model(rngs=nnx.Rngs(params=0))(X, train=True), X)

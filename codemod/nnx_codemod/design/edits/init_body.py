@@ -310,8 +310,8 @@ class InitBody(Lowering):
             is_used = any_of(*self.plan.draws.get(member, [TRUE]))
             is_fixed = not any(Field(name) in walk(is_used) for name in self.plan.summary.call_fields)
             return cond(is_used if is_fixed else TRUE, text(source, ".fork()"), NONE)
-        if member.kind == "flag" and first == "has_rng" and not self.is_mode(member):
-            return text(Const(rest[0]), " in rngs")
+        if member.kind == "flag" and first == "has_rng":
+            return text(Const(rest[0]), " not" * self.is_mode(member), " in rngs")
         if member.kind == "keys":
             stored = call("getattr", "self", Const(first.removeprefix("self.")), "()")
             return call("tuple", stored if self._is_conditional(first) else first)
