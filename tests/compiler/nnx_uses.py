@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-from flax import linen, nnx, traverse_util
+from flax import errors, linen, nnx, traverse_util
 
 from nnx_runtime import load_linen_variables, to_linen_variables
 from tests.compiler.harness import Runner, converted, imported, linen_keys, modes_of, without_sown
@@ -207,10 +207,18 @@ def train_and_eval(subject):
     def evaluate(model, x):
         model.eval()
         subject.call(model, x)
-        return to_linen_variables(model).get("batch_stats")
+        return to_linen_variables(model)["batch_stats"]
 
-    if "use_running_average=False" not in subject.source:
-        subject.runner.assert_same(subject.run(evaluate), subject.variables.get("batch_stats"))
+    def apply(x):
+        inputs = subject.runner.inputs(x)
+        return subject.program.model.apply(subject.variables, *inputs, **subject.flags, rngs=linen_keys(0))
+
+    if "batch_stats" in subject.variables:
+        try:
+            jax.eval_shape(apply, subject.runner.x)
+        except errors.ModifyScopeVariableError:
+            return  # Linen could not evaluate it either
+        subject.runner.assert_same(subject.run(evaluate), subject.variables["batch_stats"])
 
 
 def mesh(subject):

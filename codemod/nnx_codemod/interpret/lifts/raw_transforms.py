@@ -34,6 +34,10 @@ from nnx_codemod.symbolic.values import Method, members
 _TOLERANT = {"graph_updates": FALSE}
 
 
+def _is_nested(m: Machine) -> bool:
+    return m.at.frame.caller not in (None, m.root)
+
+
 def _changes(m: Machine, run: Callable[[], Value]) -> tuple[Value, bool, bool]:
     """Interpret a function. Gives its result, whether it changes a module, and whether it calls one in a field."""
     uses, field_calls = {site: len(site.usage.calls) for site in m.sites}, len(m.fields.calls)
@@ -54,7 +58,7 @@ def call_mapped(
     """The result for one row. Turns to `nnx.vmap` if the call may change a module."""
     result, changes, calls_field = _changes(m, lambda: m.apply(vmap.target, rows, node))
     if (changes or calls_field) and m.cls.framework == "linen":
-        _rewrite(m, vmap, arguments, node, {} if changes or m.at.frame.caller else _TOLERANT)
+        _rewrite(m, vmap, arguments, node, {} if changes or _is_nested(m) else _TOLERANT)
     return result
 
 
@@ -67,7 +71,7 @@ def differentiate(m: Machine, name: str, target: Value, node: ast.Call, follow: 
     options = {str(keyword.arg): keyword.value for keyword in node.keywords}
     position = getattr(options.pop("argnums", ast.Constant(0)), "value", None)
     if (
-        (changes or (calls_field and not m.at.frame.caller))
+        (changes or (calls_field and not _is_nested(m)))
         and m.at.frame.is_editable
         and isinstance(use, ast.Call)
         and (use.func, use.keywords, len(node.args)) == (node, [], 1)
