@@ -242,7 +242,9 @@ class Objects:
         self.done |= {*ast.walk(evaluation.args[0])}
         editor.replace(gradient.func, self.nnx + program.called(gradient).removeprefix("jax"))
         if key := self.group.key(apply):
-            editor.insert(program.statement(apply), f"{self.nnx}.reseed(model, default={key})")
+            # On a copy where that loses no statistics, so that the step does not return the streams.
+            copy = "" if "mutable" in keywords(apply) else f"model = {self.nnx}.clone(model)\n"
+            editor.insert(program.statement(apply), f"{copy}{self.nnx}.reseed(model, default={key})")
         if "mutable" not in keywords(apply):
             return
         # The statistics went from `apply`, as the loss's only extra output, to `apply_gradients`.
