@@ -6,10 +6,11 @@ Attributes are told apart by their names alone, which errs towards more uses.
 from __future__ import annotations
 
 import ast
+from collections import deque
 from collections.abc import Iterator
 from functools import cache
 
-from nnx_codemod.callers.program import Program, Variable, is_read, keywords, positional
+from nnx_codemod.callers.program import Program, Variable, is_read, keywords, parts, positional
 from nnx_codemod.project.file import defaults, parameters
 
 #: A variable, or the name of an attribute.
@@ -30,19 +31,34 @@ class Flow:
         self.ends: list[ast.expr] = []
         #: Whether it only ever moves by assignment, or as an argument of a function that is called by name.
         self.is_direct = True
+        self._pending: deque[tuple[ast.expr, Nesting]] = deque()
 
     def follow(self, node: ast.expr, nesting: Nesting = ()) -> None:
-        if (node, nesting) in self.reached or len(nesting) > _DEEPEST:
-            return
-        self.reached[node, nesting] = None
+        self._queue(node, nesting)
+        self._run()
+
+    def follow_variable(self, name: ast.AST) -> None:
+        self._store(name, ())
+        self._run()
+
+    def _run(self) -> None:
+        while self._pending:
+            self._step(*self._pending.popleft())
+
+    def _queue(self, node: ast.expr, nesting: Nesting) -> None:
+        if (node, nesting) not in self.reached and len(nesting) <= _DEEPEST:
+            self.reached[node, nesting] = None
+            self._pending.append((node, nesting))
+
+    def _step(self, node: ast.expr, nesting: Nesting) -> None:
         match parent := self.program.parent(node):
             case ast.Assign(targets):
                 for target in targets:
-                    self.store(target, nesting)
+                    self._store(target, nesting)
             case ast.AnnAssign(target) | ast.NamedExpr(target):
-                self.store(target, nesting)
+                self._store(target, nesting)
             case ast.Tuple(items) if not any(isinstance(item, ast.Starred) for item in items):
-                self.follow(parent, (items.index(node), *nesting))
+                self._queue(parent, (items.index(node), *nesting))
             case ast.Tuple() | ast.List() | ast.Dict() | ast.ListComp() | ast.DictComp():
                 self._stray(parent, (None, *nesting))
             case ast.IfExp() | ast.BoolOp():
@@ -52,12 +68,12 @@ class Flow:
                     self._stray(parent, nesting[1:])
             case ast.For(target) | ast.comprehension(target) if nesting:
                 self.is_direct = False
-                self.store(target, nesting[1:])
+                self._store(target, nesting[1:])
             case ast.Return():
                 function = self.program.enclosing(parent, ast.FunctionDef)
                 self.is_direct = False
                 for call in calls_of(self.program, function) if function else ():
-                    self.follow(call, nesting)
+                    self._queue(call, nesting)
             case ast.Call() | ast.keyword() if getattr(parent, "func", None) is not node:
                 self._pass(node, nesting)
             case _:
@@ -65,13 +81,13 @@ class Flow:
 
     def _stray(self, node: ast.expr, nesting: Nesting) -> None:
         self.is_direct = False
-        self.follow(node, nesting)
+        self._queue(node, nesting)
 
     def _end(self, node: ast.expr, nesting: Nesting) -> None:
         self.is_direct &= not nesting
         self.ends.append(node)
 
-    def store(self, target: ast.AST, nesting: Nesting) -> None:
+    def _store(self, target: ast.AST, nesting: Nesting) -> None:
         match target:
             case ast.Name(name) if bindings := self.program.bindings(target):
                 self._enter((bindings[0].scope, name), nesting)
@@ -81,10 +97,10 @@ class Flow:
                 is_exact = nesting[0] is not None and not any(isinstance(i, ast.Starred) for i in items)
                 self.is_direct &= is_exact
                 for item in items[nesting[0] :][:1] if is_exact else items:
-                    self.store(item, nesting[1:])
+                    self._store(item, nesting[1:])
             case ast.Subscript(holder):
                 self.is_direct = False
-                self.store(holder, (None, *nesting))
+                self._store(holder, (None, *nesting))
             case _:
                 self.is_direct = False
 
@@ -92,7 +108,7 @@ class Flow:
         self.places[place] = None
         self.is_direct &= not nesting
         for read in reads(self.program, place):
-            self.follow(read, nesting)
+            self._queue(read, nesting)
 
     def _pass(self, node: ast.expr, nesting: Nesting) -> None:
         program = self.program
@@ -116,6 +132,7 @@ class Flow:
             self._end(node, nesting)
 
 
+@cache
 def reads(program: Program, place: Place) -> list[ast.expr]:
     if not isinstance(place, str):
         return program.reads(place)
@@ -140,24 +157,33 @@ def callees(program: Program, call: ast.Call) -> list[tuple[ast.FunctionDef, int
     while isinstance(func, ast.Call) and program.called(func) in _SAME_ARGUMENTS and func.args:
         func = program.only_value(func.args[0])
     found = program.definition(func)
+    classes: list[ast.ClassDef] | None
     if isinstance(found, ast.FunctionDef):
         return [(found, int(any(ast.unparse(d) == "classmethod" for d in found.decorator_list)))]
     if isinstance(found, ast.ClassDef):
         classes, name = program.lineage(found), "__init__"
     elif isinstance(func, ast.Attribute) and not program.target(func):
-        owner = program.target(func.value)
-        classes, name = program.all(ast.ClassDef), func.attr
-        if isinstance(cls := getattr(owner, "node", None), ast.ClassDef):
-            classes = program.lineage(cls)
+        owner, name = program.definition(func.value), func.attr
+        classes = program.lineage(owner) if isinstance(owner, ast.ClassDef) else None
     else:
         return []
-    methods = [m for cls in classes for m in cls.body if isinstance(m, ast.FunctionDef) and m.name == name]
+    methods = [m for m in program.methods.get(name, ()) if not classes or program.parent(m) in classes]
+    methods.sort(key=lambda method: next((i for i, c in enumerate(classes or ()) if method in c.body), 0))
     is_static = [any(ast.unparse(d) == "staticmethod" for d in method.decorator_list) for method in methods]
     return [(method, int(not static)) for method, static in zip(methods, is_static)][: 1 if found else None]
 
 
 def calls_of(program: Program, function: ast.FunctionDef) -> list[ast.Call]:
-    return [call for call in program.all(ast.Call) if any(f is function for f, _ in callees(program, call))]
+    return _calls(program).get(function, [])
+
+
+@cache
+def _calls(program: Program) -> dict[ast.FunctionDef, list[ast.Call]]:
+    found: dict[ast.FunctionDef, list[ast.Call]] = {}
+    for call in program.all(ast.Call):
+        for function, _ in callees(program, call):
+            found.setdefault(function, []).append(call)
+    return found
 
 
 def bound(function: ast.FunctionDef, call: ast.Call, skipped: int = 0) -> dict[str, ast.expr]:
@@ -206,23 +232,13 @@ def _arguments(program: Program, parameter: ast.arg) -> Iterator[ast.AST]:
         skipped = dict(callees(program, call))[function]
         yield (defaults(function.args) | bound(function, call, skipped)).get(parameter.arg, call)
     # A function that is handed to `jit`, `partial` or a library has calls that cannot be seen, or static arguments.
-    seen = {node for call in calls for node in ast.walk(program.only_value(call.func))} | {
-        c.func for c in calls
-    }
-    is_hidden = any(
-        node not in seen
-        for node in program.mentions(function.name, ast.expr)
-        if function.name != "__init__"
-        and program.definition(node) in (function, None)
-        and not program.external(node)
-        and not _is_other_variable(program, node)
-    )
-    transforms = [*function.decorator_list, *seen]
-    if is_hidden or any(
-        isinstance(n, ast.keyword) and "static" in (n.arg or "") for t in transforms for n in ast.walk(t)
-    ):
+    seen = {node for call in calls for node in (call.func, *ast.walk(program.only_value(call.func)))}
+    named = [] if function.name == "__init__" else program.mentions(function.name, ast.expr)
+    named = [
+        n
+        for n in named
+        if program.definition(n) is function or isinstance(n, ast.Attribute) and not program.target(n)
+    ]
+    options = [k.arg or "" for node in (*function.decorator_list, *seen) for k in parts(node, ast.keyword)]
+    if not seen.issuperset(named) or any("static" in option for option in options):
         yield parameter
-
-
-def _is_other_variable(program: Program, node: ast.expr) -> bool:
-    return isinstance(node, ast.Name) and program.definition(node) is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from ast import literal_eval, unparse
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 from nnx_codemod.callers.program import Program, is_within, keywords, own_attributes, parts, positional
 from nnx_codemod.project.file import parameters
@@ -33,7 +33,7 @@ class Model:
     def child(self, node: ast.AST) -> Model | None:
         """The module class of the project that an expression names."""
         cls = self.program.definition(node)
-        return Model(self.program, cls) if self.program.is_module_class(cls) else None
+        return model_of(self.program, cls) if self.program.is_module_class(cls) else None
 
     def data(self, name: str) -> ast.Assign | None:
         """A piece of migration data. A class with its own constructor inherits none."""
@@ -87,7 +87,7 @@ class Model:
 
     @cached_property
     def family(self) -> list[Model]:
-        return [self, *(Model(self.program, n) for n in self.code[1:] if self.program.is_module_class(n))]
+        return [self, *(model_of(self.program, n) for n in self.code[1:] if self.program.is_module_class(n))]
 
     def calls(self, *names: str) -> list[ast.Call]:
         """The family's calls of these library functions, through `partial` too."""
@@ -202,3 +202,6 @@ class Model:
         for name, value in self.assignments():
             found.setdefault(name, []).extend(self.layers(value))
         return {name: layers for name, layers in found.items() if layers}
+
+
+model_of = cache(Model)

@@ -21,6 +21,7 @@ from nnx_codemod.callers.program import (
     parts,
 )
 from nnx_codemod.callers.proofs import conditions
+from nnx_codemod.project.index import Definition
 
 TABLE = "weight_names"
 #: Parts of the names of library functions that store trees, and of those that see their paths.
@@ -60,7 +61,7 @@ class Weights:
                 self.flow.follow(call, (1,) if name != "jax.grad" else (0,) * ("has_aux" in keywords(maker)))
             elif last_part(unparse(maker)) in ("apply", "apply_fn") and call.args:
                 for binding in (b for node in parts(call.args[0], ast.Name) for b in program.bindings(node)):
-                    self.flow.store(binding.node, ())
+                    self.flow.follow_variable(binding.node)
         self.users: list[tuple[ast.expr, ast.AST]] = []
         for end in self.flow.ends:
             user = program.parent(end)
@@ -85,6 +86,9 @@ class Weights:
             )
             is_named |= bool(name) and not is_within(name, *_BLIND) and last_part(name) not in _KEEP_KEYS
             is_named |= isinstance(user, ast.FormattedValue)
+            is_named |= isinstance(
+                program.target(getattr(user, "func", user)), Definition
+            )  # not in the program
         return is_named or self.are_saved or self._are_walked or bool(program.mentions(TABLE, ast.Name))
 
     def show_order(self) -> bool:

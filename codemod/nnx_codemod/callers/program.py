@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Literal, TypeGuard, TypeVar
 
 from nnx_codemod.project.file import Binding, File, Scope
@@ -40,10 +41,14 @@ class Program:
     def __init__(self, index: Index, files: Iterable[File]):
         self.index = index
         self.files = sorted(files, key=lambda file: file.path)
-        self._homes = {node: file for file in self.files for node in _walk(file.tree)}
+        self._homes = {node: file for file in self.files for node in ast.walk(file.tree)}
         self._kinds: dict[type, list] = defaultdict(list)
         for node in self._homes:
             self._kinds[type(node)].append(node)
+        self.methods: dict[str, list[ast.FunctionDef]] = defaultdict(list)
+        for method in (m for c in self.all(ast.ClassDef) for m in c.body if isinstance(m, ast.FunctionDef)):
+            self.methods[method.name].append(method)
+        self.library_bases = cache(self._library_bases)
 
     def all(self, kind: type[Node]) -> list[Node]:
         return self._kinds[kind]
@@ -129,7 +134,7 @@ class Program:
             ),
         ]
 
-    def library_bases(self, cls: ast.ClassDef) -> set[str]:
+    def _library_bases(self, cls: ast.ClassDef) -> set[str]:
         return {self.external(base) for member in self.lineage(cls) for base in member.bases} - {""}
 
     def is_module_class(self, node: ast.AST | None) -> TypeGuard[ast.ClassDef]:
@@ -178,10 +183,6 @@ def positional(function: ast.FunctionDef | ast.Lambda) -> list[str]:
     return [arg.arg for arg in (*function.args.posonlyargs, *function.args.args)]
 
 
-def _walk(node: ast.AST) -> list[ast.AST]:
-    return sorted(ast.walk(node), key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
-
-
 def imported_modules(index: Index, file: File) -> Iterator[tuple[ast.Import | ast.ImportFrom, str, Package]]:
     """Each module of the project that a file imports, with the statement and the module's name there."""
     for node in ast.walk(file.tree):
@@ -200,9 +201,15 @@ def imported_modules(index: Index, file: File) -> Iterator[tuple[ast.Import | as
 
 def programs(index: Index, *words: bytes) -> list[Program]:
     """The groups of files that import one another, of which some file holds one of the words."""
+
+    def is_relevant(path: Path) -> bool:
+        """A tree may hold a great deal of code for other frameworks."""
+        raw = index.sources.raw(path)
+        return any(word in raw for word in (b"jax", b"flax", b"nnx")) or b"import torch" not in raw
+
     seeds = index.files(sorted({path for word in words for path in index.paths_with(word)}))
     if index.paths_with(b"import_module(") or index.paths_with(b"__import__("):  # imports cannot be followed
-        return [Program(index, index.files(index.sources.paths))] if seeds else []
+        return [Program(index, index.files(filter(is_relevant, index.sources.paths)))] if seeds else []
     imports: dict[File, list[File | None]] = {}
 
     def imported(file: File) -> list[File | None]:
@@ -217,7 +224,15 @@ def programs(index: Index, *words: bytes) -> list[Program]:
         group = [seed]
         for file in group:
             name = file.path.parent.name if file.path.stem == "__init__" else file.path.stem
-            importers = [other for other in index.files(index.importers([name])) if file in imported(other)]
-            group += [new for new in dict.fromkeys([*imported(file), *importers]) if new and new not in group]
+            importers = [
+                other
+                for other in index.files(filter(is_relevant, sorted(index.importers([name]))))
+                if file in imported(other)
+            ]
+            group += [
+                new
+                for new in dict.fromkeys([*imported(file), *importers])
+                if new and new not in group and is_relevant(new.path)
+            ]
         found.append(Program(index, group))
     return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from ast import unparse
 
-from nnx_codemod.callers.models import Model
+from nnx_codemod.callers.models import Model, model_of
 from nnx_codemod.callers.program import Program, is_within, keywords, own_attributes, parts
 from nnx_codemod.project.file import defaults
 
@@ -114,7 +114,7 @@ def raw_transform(model: Model) -> ast.Call | None:
     for call in model.calls(*(f"jax.{name}" for name in _TRANSFORMS.split())):
         cls = program.enclosing(call, ast.ClassDef)
         used = {read.attr for arg in call.args for read in own_attributes(program.definition(arg) or arg)}
-        values = [v for name, v in Model(program, cls).assignments() if name in used] if cls else []
+        values = [v for name, v in model_of(program, cls).assignments() if name in used] if cls else []
         for node in (node for value in values for node in ast.walk(value)):
             child, word = model.child(node), getattr(node, "attr", None) or getattr(node, "arg", None)
             if (

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 from ast import literal_eval, unparse
-from functools import cached_property
+from functools import cache, cached_property
 
 from nnx_codemod.callers.flow import Flow
-from nnx_codemod.callers.models import Model
+from nnx_codemod.callers.models import Model, model_of
 from nnx_codemod.callers.program import (
     ADAPTER,
     Program,
@@ -33,8 +33,8 @@ class Use:
         self.is_class = program.called(call) != ADAPTER
         cls = program.definition(call.args[0])
         #: `None` if the class is only known when the program runs.
-        self.model = Model(program, cls) if isinstance(cls, ast.ClassDef) else None
-        known = [Model(program, c) for c in program.all(ast.ClassDef) if program.is_module_class(c)]
+        self.model = model_of(program, cls) if isinstance(cls, ast.ClassDef) else None
+        known = [model_of(program, c) for c in program.all(ast.ClassDef) if program.is_module_class(c)]
         #: All that it may be.
         self.models = [self.model] if self.model else [m for m in known if "rngs" in m.parameters]
         field = getattr(program.parent(call), "arg", None) if self.is_class else None
@@ -52,6 +52,7 @@ class Use:
 def find_uses(program: Program) -> list[Use]:
     """Those inside a model are the compiler's to remove."""
     calls = [c for c in program.all(ast.Call) if program.called(c) in (ADAPTER, f"{ADAPTER}.of") and c.args]
+    calls.sort(key=lambda call: (program.file(call).path, call.lineno, call.col_offset))
     return [Use(program, call) for call in calls if not program.is_in_model(call)]
 
 
@@ -82,7 +83,7 @@ def check(use: Use) -> None:
             raise Unfit(node, f"{_quote(node)} is used inside another module", "module-argument")
     _check_arguments(use)
     for call in program.all(ast.Call):
-        given, name = keywords(call), last_part(unparse(call.func))
+        given, name = keywords(call), getattr(call.func, "attr", None) or getattr(call.func, "id", "")
         if (
             "capture_intermediates" in given
             or name == "DenyList"
@@ -94,6 +95,7 @@ def check(use: Use) -> None:
             )
 
 
+@cache
 def _check_model(model: Model) -> None:
     for node in model.code:
         is_linen = isinstance(node, ast.ClassDef) and model.program.is_linen_class(node)

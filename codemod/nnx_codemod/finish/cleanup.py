@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nnx_codemod.callers.editor import Editors
-from nnx_codemod.callers.models import Model
+from nnx_codemod.callers.models import model_of
 from nnx_codemod.callers.placement import NewModules
 from nnx_codemod.callers.program import ADAPTER, READERS, Program, is_within, keywords, programs
 from nnx_codemod.finish.layers import COPIED, STEM, layers_module
@@ -87,7 +87,7 @@ def finish(sources: Sources, may_change: Callable[[Path], bool] = lambda path: T
                     data_source(cls)
                 )
         copied |= _respell(program, files, editors, cleanup.modules, may_copy=not needed and not index.errors)
-        for alias in (alias for alias, _ in _imports(program) if program.file(alias) in files):
+        for alias in (alias for alias, _ in _imports(program) if may_change(program.file(alias).path)):
             file, name = program.file(alias), alias.asname or alias.name.partition(".")[0]
             is_used = name == "*" or file.scope_of(alias).uses(name) or index.may_be_imported_from(file, name)
             # A package may export the name, and an import under `try` may be a test for the library.
@@ -134,15 +134,17 @@ def _needed_data(program: Program) -> dict[ast.ClassDef, ast.expr]:
         call = program.parent(node)
         root = program.definition(call.args[0]) if isinstance(call, ast.Call) and call.args else None
         if is_within(name, ADAPTER) and isinstance(root, ast.ClassDef):
-            # A class in a registry or an argument may be built by any model, without being named there.
-            roots = [root, *(cls for cls in classes if _is_passed_on(program, cls))]
-            needed |= {member.node: node for cls in roots for member in Model(program, cls).family}
+            needed |= {member.node: node for member in model_of(program, root).family}
         elif (
             is_within(name, ADAPTER, *READERS)
             or isinstance(call, ast.Call)
             and "needs_path" in keywords(call)
         ):
             return dict.fromkeys(classes, node)
+    # A class in a registry or an argument may be built by any model, without being named there.
+    for user in [*needed.values()][:1]:
+        loose = [cls for cls in classes if program.is_module_class(cls) and _is_passed_on(program, cls)]
+        needed = {member.node: user for cls in loose for member in model_of(program, cls).family} | needed
     return needed
 
 
@@ -167,11 +169,10 @@ def _respell(
         "flax.linen.Module" in program.library_bases(c) for c in program.all(ast.ClassDef)
     )
     has_options = any(keyword.arg in _LINEN_ATTENTION_OPTIONS for keyword in program.all(ast.keyword))
+    ties = {node: name for node, name in program.library_names.items() if is_within(name, *_LIBRARIES)}
     for file in files:
         twins: dict[ast.expr, str | None] = {}
-        for node, name in program.library_names.items():
-            if program.file(node) is not file or not is_within(name, *_LIBRARIES):
-                continue
+        for node, name in [(node, name) for node, name in ties.items() if program.file(node) is file]:
             head, dot, rest = linen_name(name).partition(".")
             if "dot_product_attention" in name and has_options:
                 twins[node] = None
