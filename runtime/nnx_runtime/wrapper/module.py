@@ -91,9 +91,9 @@ class LinenToNNX(dropped_updates.WatchedModule, metaclass=_PassThrough):
         return self.linen_definition.module
 
     @staticmethod
-    def of(value: Any, rngs: nnx.Rngs | None = None) -> Any:
+    def of(value: Any, rngs: nnx.Rngs | None = None, *, needs_path: bool = False) -> Any:
         """`value` wrapped, if it is a Linen module. Anything else is returned as it is."""
-        return LinenToNNX(value, rngs) if isinstance(value, nn.Module) else value
+        return LinenToNNX(value, rngs, needs_path=needs_path) if isinstance(value, nn.Module) else value
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _call(self, {}, (), *args, **kwargs)

@@ -41,7 +41,8 @@ def wrapped_layer(trace: ClassTrace, site: Site, dependencies: Dependencies) -> 
     module = _linen_construction(trace, site, dependencies)
     wrapper = Library(f"{WRAPPER.name}.of") if site.target.may_be_no_module else WRAPPER
     site.decision.settings = {}
-    if position_read_by(site) not in ("", "name" * bool(site.given.name)):
+    may_read_name = site.target.may_be_no_module and any(cls.takes_name for cls in trace.flows.classes.linen)
+    if (position_read_by(site) or "name" * may_read_name) not in ("", "name" * bool(site.given.name)):
         return call(wrapper, module, rngs=RNGS, needs_path=TRUE)
     if (
         site.target.summary
