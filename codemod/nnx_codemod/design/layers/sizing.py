@@ -64,7 +64,9 @@ def choose_sizes(trace: ClassTrace, site: Site, uses: list[Use]) -> None:
     wanted = [size.name for size in site.target.summary.sizes] if site.target.summary else []
     conditions = []
     for name in dict.fromkeys([*wanted, *(name for use in uses for name in use.sizes)]):
-        sightings = [_sighting(trace, site, use, use.sizes[name]) for use in uses if name in use.sizes]
+        stand_in = site.target.rule.default_sizes.get(name) if site.target.rule else None
+        shown = ((use, use.sizes.get(name) or use.sizes.get(stand_in or name)) for use in uses)
+        sightings = [_sighting(trace, site, use, size) for use, size in shown if size]
         if (
             name in optional
         ):  # what some call needs has to be built, unless the configuration rules that call out

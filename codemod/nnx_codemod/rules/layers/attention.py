@@ -98,6 +98,7 @@ _DOT_PRODUCT = LayerRule(
         "qk_attn_weights_einsum_cls attn_weights_value_einsum_cls"
     ),
     words("num_heads in_features"),
+    default_sizes={"in_kv_features": "in_features"},
     sizes=_sizes,
     output=_output,
     inputs=words("inputs_q inputs_k inputs_v"),
