@@ -84,9 +84,9 @@ CODES: dict[str, Code] = {
         "Move the function's body into a module class and lift that, or port the class by hand.",
     ),
     "raw-vmap": Code(
-        "`jax.vmap` closes over a module that a call changes",
-        "NNX can only draw a key or update state in a module that is passed to its own `vmap`.",
-        "Map the layer itself, a method, or a function that reaches its layers through `self`.",
+        "A JAX transform closes over a module that a call changes",
+        "NNX can only draw a key or update state in a module that is passed to one of its own transforms.",
+        "Map the layer itself, a method, or a function that reaches its layers through `self`. For `jax.checkpoint`, use `nn.remat`.",
     ),
     "automatic-names": Code(
         "Linen's automatic names depend on the call",

@@ -35,9 +35,8 @@ from nnx_codemod.rules.nnx_names import LOGICALLY_PARTITIONED, PARTITIONED
 from nnx_codemod.symbolic.symbols import NONE, Const, Library, Sym, Text, Value, call, constant
 from nnx_codemod.symbolic.values import Impossible, Missing, Opaque, Outside, Seq, code_of, members
 
-_SAME_SHAPES = frozenset(
-    {"jax.jit", "jax.checkpoint", "jax.remat", "jax.named_call", "flax.nnx.remat", "flax.nnx.custom_vjp"}
-)
+_TRACING = frozenset({"jax.jit", "jax.checkpoint", "jax.remat"})
+_SAME_SHAPES = _TRACING | {"jax.named_call", "flax.nnx.remat", "flax.nnx.custom_vjp"}
 
 
 #: These run a function once on the arguments that they get, and give something else.
@@ -140,7 +139,18 @@ def follow_callbacks(m: Machine, arguments: Arguments, node: ast.Call) -> Value:
 
 def call_transformed(m: Machine, function: Transformed, arguments: Arguments, node: ast.Call) -> Value:
     if function.transform in _SAME_SHAPES:
-        return m.apply(function.target, arguments, node)
+        before = {site: len(site.usage.calls) for site in m.sites}
+        returned = m.apply(function.target, arguments, node)
+        called = (site for site in m.sites if len(site.usage.calls) > before.get(site, 0))
+        if (
+            function.transform in _TRACING
+            and m.cls.framework == "linen"
+            and any(s.changes_when_called for s in called)
+        ):
+            m.refuse(
+                "raw-vmap", f"`{function.transform}` closes over a module that draws keys or has state", node
+            )
+        return returned
     if function.transform in _DERIVATIVES:
         m.apply(function.target, arguments, node)
         return Opaque()
