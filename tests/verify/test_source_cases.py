@@ -3,9 +3,10 @@
 import textwrap
 
 import pytest
+from flax import linen as nn
 
 from nnx_codemod.verify.settings import Tree
-from nnx_codemod.verify.worker.guess import guess
+from nnx_codemod.verify.worker.guess import guess, uses_weights
 from nnx_codemod.verify.worker.sites import search
 from nnx_codemod.verify.worker.worlds import Version
 
@@ -95,3 +96,31 @@ def test_a_guess_keeps_only_what_linen_accepts_and_brings_the_children(tmp_path)
         "Images(widths=(8, 8), num_heads=2)(train=False, x=float32[4, 8, 8, 12])",
         "Net(width=8)(float32[4, 8, 8, 12])",
     ]
+
+
+class Exporter(nn.Module):
+    path_stem: str
+    body: nn.Module
+
+    def setup(self):
+        self.head = nn.Dense(2)
+
+    def file_name(self):
+        return f"{self.path_stem}-{self.name}.npz"
+
+    def export(self):
+        open(self.file_name(), "w").close()
+
+    def encode(self, x):
+        return self.body(x)
+
+    def classify(self, x):
+        return self.head(x)
+
+    def predict(self, x):
+        return self.classify(x).argmax()
+
+
+def test_only_methods_that_reach_weights_are_called_with_guesses():
+    names = ["file_name", "export", "encode", "classify", "predict"]
+    assert [name for name in names if uses_weights(Exporter, name)] == ["encode", "classify", "predict"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import inspect
 import itertools
 import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -62,7 +64,8 @@ def other_methods(original: Original, known: set[str]) -> Iterator[list[Case]]:
         with original.world.active():
             is_own = file_of(original.world.root, method) is not None
         is_public = name == "__call__" or name[0] != "_" and name != "setup"
-        if is_own and is_public and name not in known and hasattr(method, "method_handler_wrapped"):
+        is_wanted = is_own and is_public and name not in known and hasattr(method, "method_handler_wrapped")
+        if is_wanted and uses_weights(original.cls, name):
             candidates = []
             for shape, dtype in itertools.product(shapes, ("float32", "int32")):
                 encoder = Encoder(original.world.root)
@@ -72,6 +75,35 @@ def other_methods(original: Original, known: set[str]) -> Iterator[list[Case]]:
                 made_up = replace(case, method=name, parameters=[], args=[], kwargs=kwargs)
                 candidates.append(replace(made_up, inner=True, origin="guess"))
             yield candidates
+
+
+def uses_weights(cls: Any, name: str, seen: tuple[str, ...] = ()) -> bool:
+    """Whether a method may reach layers or variables. Any other may do anything, such as start a download."""
+    method = inspect.getattr_static(cls, name, None)
+    method = getattr(method, "fget", method)
+    if name == "__call__" or hasattr(method, "compact") or hasattr(linen.Module, name) or method is None:
+        return name != "name"  # what the class lacks is from `setup`
+    if name in seen or not inspect.isfunction(method):
+        return False
+    try:
+        nodes = list(ast.walk(ast.parse("if 1:\n" + textwrap.indent(inspect.getsource(method), " "))))
+    except OSError:
+        return False
+    called = {part for node in nodes if isinstance(node, ast.Call) for part in ast.walk(node.func)}
+    iterated = {
+        part
+        for node in nodes
+        if isinstance(node, ast.For | ast.comprehension)
+        for part in ast.walk(node.iter)
+    }
+    for node in nodes:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("self", "super"):
+            return True
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            is_field = node.attr in cls.__dataclass_fields__
+            if node in called | iterated if is_field else uses_weights(cls, node.attr, (*seen, name)):
+                return True
+    return False
 
 
 def _instance(cls: Any, depth: int = 0) -> Any:
