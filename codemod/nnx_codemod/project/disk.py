@@ -53,6 +53,7 @@ class DiskSources:
         self._settings = Settings(self.root)
         self.config = self._settings.config(self.root)
         self._contents: dict[Path, bytes] = {}
+        self._searchable: dict[Path, bytes] = {}
         self._stamps: dict[Path, tuple[int, int] | None] = {}
         self._files: dict[Path, ScriptFile | NotebookFile] = {}
         self._skips: dict[Path, Skips] = {}
@@ -107,7 +108,9 @@ class DiskSources:
         if path.suffix == ".ipynb":
             with contextlib.suppress(SourceError):
                 return self.text(path).encode("utf-8", "replace")
-        return searchable(self.content(path))
+        if path not in self._searchable:
+            self._searchable[path] = searchable(self.content(path))
+        return self._searchable[path]
 
     def text(self, path: Path) -> str:
         return self._file(path).text

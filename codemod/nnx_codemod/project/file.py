@@ -113,8 +113,16 @@ class Scope:
 
     def uses(self, name: str) -> list[ast.Name]:
         """Where its own variable `name` is read or written, in inner scopes too."""
-        names = (node for node in descendants(self.node) if isinstance(node, ast.Name) and node.id == name)
-        return [node for node in names if self.file.scope_of(node).lookup(name) is self.bindings[name]]
+        if name not in self._uses:
+            names = (
+                node for node in descendants(self.node) if isinstance(node, ast.Name) and node.id == name
+            )
+            self._uses[name] = [n for n in names if self.file.scope_of(n).lookup(name) is self.bindings[name]]
+        return list(self._uses[name])
+
+    @cached_property
+    def _uses(self) -> dict[str, list[ast.Name]]:
+        return {}
 
 
 def _bound_name(node: ast.AST) -> str | None:

@@ -46,7 +46,17 @@ def rewritten(edits: Edits, index: Index) -> str:
     new = File(file.path, code, index.sources.parse(file.path, code))
     _check_names(new, edits)
     tidy = with_tidy_imports(module, new, edits, index, formatter)
-    return _with_odd_spaces(file.text, original, code if tidy is module else tidy.code)
+    return _with_odd_spaces(file.text, original, _code_after(module, code, tidy))
+
+
+def _code_after(old: cst.Module, old_code: str, new: cst.Module) -> str:
+    """`new.code`, without writing out again the statements at its end that it shares with `old`."""
+    pairs = zip(reversed(old.body[1:]), reversed(new.body[1:]))
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] is pair[1], pairs)))
+    if not shared or old.footer is not new.footer:
+        return new.code
+    before, after = (each.with_changes(body=each.body[:-shared], footer=()).code for each in (old, new))
+    return after + old_code.removeprefix(before) if old_code.startswith(before) else new.code
 
 
 def _lost_comments(edits: Edits, code: str) -> dict[ast.stmt, list[Insertion]]:
@@ -113,7 +123,9 @@ def _undefined_names(file: File) -> dict[str, int]:
 
 def _with_odd_spaces(before: str, original: cst.Module, code: str) -> str:
     """LibCST drops a form feed before a statement, and the space in `except E :`. Those lines get them back."""
-    if "\f" not in before and "except " not in before:
+    if "\f" not in before and not any(
+        line.lstrip().startswith("except") and " :" in line.expandtabs() for line in before.split("\n")
+    ):
         return code
     altered = {new: old for old, new in zip(before.split("\n"), original.code.split("\n")) if old != new}
     return "\n".join(altered.get(line, line) for line in code.split("\n"))

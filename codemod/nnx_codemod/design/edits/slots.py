@@ -405,8 +405,10 @@ def _headings(slots: list[Slot]) -> list[str]:
         is_heading = (
             0 < len(words) <= 2 and words[0].isascii() and words[0].isalpha() and words[0] not in _VERBS
         )
-        found.append(words[0] if is_heading else "")
-    return found if all(found) and len({*found}) == len(found) else []
+        if not is_heading:
+            return []
+        found.append(words[0])
+    return found if len({*found}) == len(found) else []
 
 
 def _fits_a_list(slot: Slot) -> bool:

@@ -15,7 +15,8 @@ def has_enum_keys(node: ast.expr, file: File, index: Index) -> bool:
     keys = _keys(node)
     for binding in file.scope_of(node).lookup(node.id) if isinstance(node, ast.Name) else ():
         keys += _keys(binding.value)
-        items = (part for part in descendants(binding.scope.node) if isinstance(part, ast.Subscript))
+        users = map(file.parent, binding.scope.uses(ast.unparse(node)))
+        items = (part for part in users if isinstance(part, ast.Subscript))
         keys += [
             i.slice for i in items if isinstance(i.ctx, ast.Store) and ast.dump(i.value) == ast.dump(node)
         ]

@@ -304,6 +304,8 @@ def note_changed_by_helper(m: Machine, frame: Frame, name: str, old: Value) -> N
 
 def check_iterator(m: Machine, name: str, source: ast.expr | None, file: File, scope: Scope) -> None:
     """An iterator is as good as a list only where one loop goes through it, once."""
+    if "next" not in scope.file.mentions and not (source and m.effects_of.is_iterator(source, file)):
+        return
     reads = (
         [node for node in scope.uses(name) if isinstance(node.ctx, ast.Load)]
         if name in scope.bindings
